@@ -1,0 +1,35 @@
+"""Named arrays: the one form in which numbers travel between parties and rest in a ledger."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from fedassay.errors import ProtocolError
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+Layout = Mapping[str, tuple[DTypeLike, tuple[int, ...]]]
+
+
+def digest(*arrays: Array) -> bytes:
+    """SHA-256 of the arrays' types, shapes and contents."""
+    hashed = hashlib.sha256()
+    for array in arrays:
+        hashed.update(f"{array.dtype.str}{array.shape}".encode())
+        hashed.update(array.tobytes())
+    return hashed.digest()
+
+
+def require_layout(arrays: Arrays, layout: Layout, sender: str) -> Arrays:
+    """Return another party's arrays if they are exactly the agreed ones, and finite."""
+    if arrays.keys() != layout.keys():
+        raise ProtocolError(f"{sender} sent other fields than the agreed {sorted(layout)}.")
+    for name, (dtype, shape) in layout.items():
+        if arrays[name].dtype != dtype or arrays[name].shape != shape:
+            raise ProtocolError(f"{sender} sent {name} in another type or shape than agreed.")
+        if not np.isfinite(arrays[name]).all():
+            raise ProtocolError(f"{sender} sent {name} with a number that is not finite.")
+    return arrays

@@ -1,0 +1,74 @@
+"""Writing files whole or not at all, and reading stored formats by version."""
+
+import csv
+import io
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedassay.errors import InputError
+from fedassay.study import Study, parse_study
+
+FORMAT = 1
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Replace `path` in one step, so that a crash leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_json(path: Path, content: Mapping[str, object]) -> None:
+    """Write strict JSON with its format version. A number that is not finite becomes null."""
+    text = json.dumps(_finite({"format": FORMAT, **content}), indent=2, ensure_ascii=False)
+    write_bytes(path, f"{text}\n".encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read what `write_json` wrote."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read ({error}).") from None
+    version = content.get("format") if isinstance(content, dict) else None
+    if version != FORMAT:
+        raise InputError(f"{path}: has format {version}, and this fedassay reads format {FORMAT}.")
+    return dict(content)
+
+
+def write_study(folder: Path, study: Study) -> None:
+    """Keep the public study beside a party's results, so that its folder stands alone."""
+    write_json(folder / "study.json", {"study": study.public()})
+
+
+def read_study(folder: Path) -> Study:
+    stored = read_json(folder / "study.json")["study"]
+    for section in (stored["training"], stored["validation"]):
+        section["epsilon"] = section["epsilon"] or math.inf
+    return parse_study(stored, source=str(folder / "study.json"))
+
+
+def write_csv(path: Path, columns: Mapping[str, Iterable[object]]) -> None:
+    """Write UTF-8 columns, with NaN as an empty cell."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows(map(_finite, row) for row in zip(*columns.values(), strict=True))
+    write_bytes(path, text.getvalue().encode())
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value

@@ -1,0 +1,1 @@
+"""What runs inside an institution: a site, the validator or the dealer."""

@@ -1,0 +1,151 @@
+"""Delimited text files, read into the columns that a study needs."""
+
+import csv
+import io
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedassay.errors import InputError
+from fedassay.text import listing, loose, read_text, suggestion
+
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 50
+
+
+@dataclass(frozen=True)
+class Column:
+    """Cells stored once each: row i holds `cells[codes[i]]`. Cells are in order of first use."""
+
+    cells: list[str]
+    codes: NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A party's rows. `numbers` counts the file's data rows from 1, and `lines` its lines."""
+
+    path: Path
+    delimiter: str
+    numbers: list[int]
+    lines: list[int]
+    columns: dict[str, Column]
+
+    def place(self, index: int) -> str:
+        return f"row {self.numbers[index]} (line {self.lines[index]})"
+
+    def error(self, column: str, cell: str, cause: str) -> InputError:
+        """An error located at the first row that holds `cell`."""
+        found = self.columns[column]
+        index = int(np.argmax(found.codes == found.cells.index(cell)))
+        return InputError(f"{self.path}, {self.place(index)}, column {column!r}: {cause}")
+
+
+def read_rows(
+    path: Path,
+    wanted: Sequence[str],
+    *,
+    header: Sequence[str] | None,
+    where: Mapping[str, Callable[[str], bool]],
+) -> Rows:
+    """Read the `wanted` columns of the rows that pass every test in `where`.
+
+    `header` names the columns of a file that has no header line. Blank rows are skipped, and so
+    are title lines above a header.
+    """
+    text = read_text(path)
+    needed = [*wanted, *where]
+    delimiter = _delimiter(text, needed, header)
+    rows = _split(path, text, delimiter)
+    if header is None:
+        names, rows = _find_header(path, rows, needed)
+        origin = "the header"
+    else:
+        names, origin = list(header), "[table] columns"
+    position = {name: _position(path, names, name, origin) for name in needed}
+    tests = [(position[name], test) for name, test in where.items()]
+    found: list[tuple[int, dict[str, int], list[int]]] = [(position[n], {}, []) for n in wanted]
+    width = max(index for index, name in enumerate(names) if name.strip()) + 1
+    numbers, lines = [], []
+    number = 0
+    for line, cells in rows:
+        if number == 0 and header and [loose(c) for c in cells] == [loose(n) for n in names]:
+            continue
+        number += 1
+        if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
+            raise InputError(
+                f"{path}, row {number} (line {line}): {len(cells)} cells, but {origin} has "
+                f"{len(names)}. Look for a stray delimiter or quote, a footer, or a cut-off file."
+            )
+        if all(test(cells[index].strip()) for index, test in tests):
+            numbers.append(number)
+            lines.append(line)
+            for index, seen, codes in found:
+                codes.append(seen.setdefault(cells[index].strip(), len(seen)))
+    columns = {
+        name: Column(list(seen), np.array(codes, dtype=np.intp))
+        for name, (_, seen, codes) in zip(wanted, found, strict=True)
+    }
+    return Rows(path, delimiter, numbers, lines, columns)
+
+
+def _delimiter(text: str, needed: Sequence[str], header: Sequence[str] | None) -> str:
+    """The delimiter under which one of the first lines looks most like what the study expects."""
+    lines = text[:1_000_000].split("\n")[:_TITLE_LINES]
+
+    def fit(delimiter: str) -> tuple[int, int]:
+        rows = [[cell.strip('" ') for cell in line.split(delimiter)] for line in lines]
+        if header is not None:
+            return sum(len(row) == len(header) for row in rows), max(map(len, rows))
+        return max(_names_found(row, needed) for row in rows), max(map(len, rows))
+
+    return max(_DELIMITERS, key=fit)
+
+
+def _split(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with the line on which it starts."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)) and not (line == 1 and cells[0].startswith("sep=")):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: {error}. Look for a stray quote.") from None
+
+
+def _names_found(cells: Sequence[str], needed: Sequence[str]) -> int:
+    return len({loose(cell) for cell in cells} & {loose(name) for name in needed})
+
+
+def _find_header(
+    path: Path, rows: Iterator[tuple[int, list[str]]], needed: Sequence[str]
+) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    first = list(itertools.islice(rows, _TITLE_LINES))
+    if not first:
+        raise InputError(f"{path}: the file is empty.")
+    found = [_names_found(cells, needed) for _, cells in first]
+    if not any(found):
+        raise InputError(
+            f"{path}: found no header with the study's columns ({listing(needed)}). "
+            "For a file without a header, name its columns in [table] columns."
+        )
+    at = found.index(max(found))
+    return [name.strip() for name in first[at][1]], itertools.chain(first[at + 1 :], rows)
+
+
+def _position(path: Path, names: Sequence[str], wanted: str, origin: str) -> int:
+    exact = [index for index, name in enumerate(names) if name == wanted]
+    matches = exact or [index for index, name in enumerate(names) if loose(name) == loose(wanted)]
+    if not matches:
+        raise InputError(
+            f"{path}: column {wanted!r} is missing from {origin}.{suggestion(wanted, names)}"
+        )
+    if len(matches) > 1:
+        raise InputError(f"{path}: column {wanted!r} appears {len(matches)} times in {origin}.")
+    return matches[0]

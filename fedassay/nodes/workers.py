@@ -1,0 +1,65 @@
+"""Work on blocks of records, as Ray tasks inside the party.
+
+Ray may run a task twice, so a task is a pure function and never draws noise.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import ray
+
+from fedassay.arrays import Array
+
+Block = tuple[Array, Array]
+Output = TypeVar("Output")
+
+_BLOCK_NUMBERS = 1 << 21
+_BLOCK_ROWS = 8192
+
+
+class Workers(Protocol):
+    def __call__(
+        self, work: Callable[[Array, Array], Output], blocks: Iterable[Block]
+    ) -> Iterator[Output]:
+        """`work(inputs, labels)` for each block, in order."""
+
+
+def in_process(work: Callable[[Array, Array], Output], blocks: Iterable[Block]) -> Iterator[Output]:
+    return (work(*block) for block in blocks)
+
+
+# Flower's actors hold every CPU of a simulation, so a task that asked for one would never start.
+@ray.remote(num_cpus=0)
+def _task(work: Callable[[Array, Array], Any], inputs: Array, labels: Array) -> Any:
+    return work(inputs, labels)
+
+
+def on_ray(work: Callable[[Array, Array], Output], blocks: Iterable[Block]) -> Iterator[Output]:
+    """Keep one task per CPU in flight, which bounds both processes and memory."""
+    width = max(1, int(ray.cluster_resources().get("CPU", 1)))
+    stored = ray.put(work)
+    pending: deque[Any] = deque()
+    for block in blocks:
+        pending.append(_task.remote(stored, *block))
+        if len(pending) == width:
+            yield ray.get(pending.popleft())
+    while pending:
+        yield ray.get(pending.popleft())
+
+
+def block_sizes(rows: int, numbers_per_row: int) -> list[int]:
+    """Blocks of bounded memory. They don't depend on the workers, so neither do results."""
+    size = min(_BLOCK_ROWS, max(1, _BLOCK_NUMBERS // numbers_per_row))
+    return [min(size, rows - start) for start in range(0, rows, size)]
+
+
+def cut(inputs: Array, labels: Array, sizes: Iterable[int]) -> Iterator[Block]:
+    """Blocks of these sizes, padded with blank records once the real ones run out."""
+    start = 0
+    for size in sizes:
+        block = slice(start, start + size)
+        blank = (0, size - len(labels[block]))
+        yield np.pad(inputs[block], (blank, (0, 0))), np.pad(labels[block], blank)
+        start += size

@@ -1,0 +1,1 @@
+"""Randomness, mechanisms, the ledger and its gate, channels and secure products."""

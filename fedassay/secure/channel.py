@@ -1,0 +1,163 @@
+"""Mutual TLS 1.3 between pinned certificates, carrying raw arrays of agreed shapes.
+
+A frame is its length in eight bytes and then the array's bytes, little-endian. The receiver
+names the type and shape that it expects, so nothing a peer sends is parsed or sizes a buffer.
+"""
+
+import logging
+import socket
+import socketserver
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fedassay.arrays import Array
+from fedassay.errors import ProtocolError
+from fedassay.secure.identity import Identity
+
+FRAME_SECONDS = 600.0
+_HANDSHAKE_SECONDS = 30.0
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a party listens, and the certificate that it must show."""
+
+    name: str
+    host: str
+    port: int
+    certificate: bytes
+
+
+class Channel:
+    """One authenticated connection. `peer` names the party whose certificate was shown."""
+
+    def __init__(
+        self, connection: ssl.SSLSocket, peer: str, patience: float = FRAME_SECONDS
+    ) -> None:
+        self.peer = peer
+        self.traffic = 0
+        self._connection = connection
+        self._patience = patience
+
+    def send(self, array: Array) -> None:
+        content = _bytes_of(np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("<")))
+        with self._explained():
+            self._connection.settimeout(self._patience)
+            self._connection.sendall(len(content).to_bytes(8, "little"))
+            self._connection.sendall(content)
+        self.traffic += 8 + len(content)
+
+    def receive(self, dtype: DTypeLike, shape: tuple[int, ...]) -> Array:
+        array = np.empty(shape, dtype=np.dtype(dtype).newbyteorder("<"))
+        header = bytearray(8)
+        deadline = time.monotonic() + self._patience
+        self._fill(memoryview(header), deadline)
+        if (length := int.from_bytes(header, "little")) != array.nbytes:
+            raise ProtocolError(
+                f"{self.peer} sent {length} bytes where {array.nbytes} were agreed."
+            )
+        self._fill(_bytes_of(array), deadline)
+        self.traffic += 8 + length
+        return array
+
+    def _fill(self, target: memoryview, deadline: float) -> None:
+        with self._explained():
+            while target:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError
+                self._connection.settimeout(left)
+                if not (count := self._connection.recv_into(target)):
+                    raise ProtocolError(f"{self.peer} closed the connection early.")
+                target = target[count:]
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            raise ProtocolError(f"{self.peer} was silent for {self._patience:g} s.") from None
+        except OSError as error:
+            raise ProtocolError(f"The connection to {self.peer} failed: {error}") from error
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _context(
+    protocol: ssl._SSLMethod, identity: Identity, pinned: Iterable[bytes]
+) -> ssl.SSLContext:
+    context = ssl.SSLContext(protocol)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False  # The whole certificate is compared instead.
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_cert_chain(identity.path)
+    context.load_verify_locations(cadata=b"".join(pinned))
+    return context
+
+
+@contextmanager
+def dial(
+    endpoint: Endpoint, identity: Identity, *, patience: float = FRAME_SECONDS
+) -> Iterator[Channel]:
+    """Connect to `endpoint`, waiting at most `patience` seconds for any one frame."""
+    context = _context(ssl.PROTOCOL_TLS_CLIENT, identity, [endpoint.certificate])
+    try:
+        with socket.create_connection((endpoint.host, endpoint.port), _HANDSHAKE_SECONDS) as plain:
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection = context.wrap_socket(plain)
+    except OSError as error:
+        raise ProtocolError(f"No trusted connection to {endpoint.name}: {error}") from error
+    with connection:
+        if connection.getpeercert(binary_form=True) != endpoint.certificate:
+            raise ProtocolError(f"{endpoint.name} showed another certificate than the pinned one.")
+        yield Channel(connection, endpoint.name, patience)
+
+
+@contextmanager
+def listen(
+    name: str,
+    identity: Identity,
+    peers: Mapping[bytes, str],
+    serve: Callable[[Channel], None],
+    *,
+    host: str = "127.0.0.1",
+    port: int = 0,
+) -> Iterator[Endpoint]:
+    """Run `serve` in a thread for each connection from one of `peers`, certificate to name.
+
+    When `serve` fails the connection closes and the cause is logged here. No text is sent.
+    """
+    context = _context(ssl.PROTOCOL_TLS_SERVER, identity, peers)
+    context.num_tickets = 0
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self) -> None:
+            try:
+                self.request.settimeout(_HANDSHAKE_SECONDS)
+                self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                with context.wrap_socket(self.request, server_side=True) as connection:
+                    serve(
+                        Channel(connection, peers[connection.getpeercert(binary_form=True) or b""])
+                    )
+            except Exception:
+                _log.exception("%s dropped a connection", name)
+
+    class Server(socketserver.ThreadingTCPServer):
+        daemon_threads = True
+        request_queue_size = 128
+
+    with Server((host, port), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield Endpoint(name, host, server.server_address[1], identity.certificate)
+        finally:
+            server.shutdown()

@@ -1,0 +1,104 @@
+"""Every use of CrypTen's internals: its share tensors, on our transport and our dealer.
+
+`crypten.init()` is never called. Its generators, transport and triple providers are all unsafe
+between parties that distrust each other, and without it any path that reached them would fail.
+"""
+
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedassay.arrays import Array
+from fedassay.secure.channel import Channel
+from fedassay.secure.triples import SITE, TripleSource
+
+# CrypTen's model importer needs a part of torch that is gone. Share tensors don't use it.
+_importer = types.ModuleType("crypten.nn.onnx_converter")
+vars(_importer).update(
+    from_onnx=None, from_pytorch=None, from_tensorflow=None, TF_AND_TF2ONNX=False
+)
+sys.modules.setdefault(_importer.__name__, _importer)
+
+import crypten  # noqa: E402
+from crypten.mpc.primitives import ArithmeticSharedTensor  # noqa: E402
+from crypten.mpc.provider.provider import TupleProvider  # noqa: E402
+
+
+@dataclass(frozen=True)
+class _Communicator:
+    """What CrypTen needs of a two-party network. Each thread has its own computation."""
+
+    peer: Channel
+    triples: TripleSource
+
+    @staticmethod
+    def is_initialized() -> bool:
+        return _current.get(None) is not None
+
+    @staticmethod
+    def get() -> "_Communicator":
+        return _current.get()
+
+    def get_rank(self) -> int:
+        return self.triples.rank
+
+    def get_world_size(self) -> int:
+        return 2
+
+    def all_reduce(self, shares: Any, batched: bool = False) -> Any:
+        """Open to both. The site sends first, so that two full buffers can't wait on each other."""
+        if batched:
+            return [self.all_reduce(share) for share in shares]
+        if self.get_rank() == SITE:
+            self.peer.send(shares.numpy())
+            return self._plus_theirs(shares)
+        opened = self._plus_theirs(shares)
+        self.peer.send(shares.numpy())
+        return opened
+
+    def reduce(self, share: torch.Tensor, dst: int) -> torch.Tensor | None:
+        """Open to `dst` alone: the other party sends its share and receives nothing."""
+        if self.get_rank() == dst:
+            return self._plus_theirs(share)
+        self.peer.send(share.numpy())
+        return None
+
+    def _plus_theirs(self, share: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(self.peer.receive(np.int64, tuple(share.shape))).add_(share)
+
+
+class _DealerProvider(TupleProvider):
+    def generate_additive_triple(
+        self, left: torch.Size, right: torch.Size, op: str, **_: object
+    ) -> tuple[Any, ...]:
+        if op != "matmul" or len(left) != 2 or right != left[1:]:
+            raise NotImplementedError("The dealer supplies triples for a matrix times a vector.")
+        return tuple(shared(part) for part in _current.get().triples.take(*left))
+
+
+_current: ContextVar[_Communicator] = ContextVar("computation")
+crypten.communicator.DistributedCommunicator = _Communicator
+vars(crypten.mpc)["__SUPPORTED_PROVIDERS"]["dealer"] = _DealerProvider()
+crypten.cfg.mpc.provider = "dealer"
+
+
+@contextmanager
+def computation(peer: Channel, triples: TripleSource) -> Iterator[None]:
+    """Within this block, this thread's share tensors talk to `peer`."""
+    token = _current.set(_Communicator(peer, triples))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def shared(share: Array) -> Any:
+    """This party's share as a CrypTen tensor. Precision 0 keeps CrypTen from truncating."""
+    return ArithmeticSharedTensor.from_shares(torch.from_numpy(share), precision=0)

@@ -1,0 +1,66 @@
+"""The one gate through which anything computed from records is released."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fedassay.arrays import Arrays
+from fedassay.errors import RefusedError
+from fedassay.secure import accounting
+from fedassay.secure.ledger import Budget, Ledger, Plan, Reservation
+from fedassay.secure.mechanisms import Noise
+from fedassay.secure.randomness import stream
+
+
+@dataclass(frozen=True)
+class Gate:
+    """One party's gate for one run."""
+
+    ledger: Ledger
+    run: str
+    party: str
+    seed: int | None = None
+
+    def reserve(self, study: str, plan: Plan, *, delta: float, lifetime: Budget) -> None:
+        """Set aside the cost of the whole plan, once, or refuse the run."""
+        costs = [entry.cost for entry in plan.values() for _ in range(entry.times)]
+        budget = Budget(accounting.epsilon(costs, delta), delta)
+        self.ledger.reserve(
+            self.run, Reservation(study, plan, budget, self.seed is not None), lifetime
+        )
+
+    def release(
+        self, name: str, request: bytes, compute: Callable[[Noise], Arrays], *, number: int = 0
+    ) -> Arrays:
+        """Make release `number` of the planned kind `name`, or repeat it.
+
+        `request` identifies what was asked by its public content. The same request always gets
+        the same answer, and another request for the same release is refused. An answer is
+        returned only after its charge is on disk, so one lost to a crash was never seen.
+        """
+        allowance = self.ledger.reservation(self.run).plan.get(name)
+        if allowance is None or not 0 <= number < allowance.times:
+            raise RefusedError(f"The run's budget does not cover release {name!r} {number}.")
+        if (stored := self.ledger.answer(self.run, name, number, request)) is not None:
+            return stored
+        noise = Noise(
+            allowance.cost,
+            noise=stream(self.seed, self.party, "noise", name, number),
+            sampling=stream(self.seed, self.party, "sampling", name, number),
+        )
+        answer = compute(noise)
+        if allowance.cost.noise_multiplier and noise.steps_taken != allowance.cost.steps:
+            raise RefusedError(f"Release {name!r} did not draw the noise that it was charged for.")
+        return self.ledger.charge(self.run, name, number, request, answer)
+
+    def repeat(self, name: str, request: bytes, *, number: int = 0) -> Arrays:
+        """The answer of a release already made. It costs nothing."""
+        stored = self.ledger.answer(self.run, name, number, request)
+        if stored is None:
+            raise RefusedError(f"Release {name!r} {number} has not been made.")
+        return stored
+
+    def spent(self) -> Budget:
+        """What the releases made so far cost together."""
+        held = self.ledger.reservation(self.run)
+        costs = [held.plan[name].cost for name in self.ledger.charged(self.run)]
+        return Budget(accounting.epsilon(costs, held.budget.delta), held.budget.delta)

@@ -1,0 +1,95 @@
+"""The Gaussian mechanism and the statistics built on it. Each states its sensitivity."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedassay.arrays import Array
+from fedassay.errors import RefusedError
+from fedassay.secure.accounting import Cost
+from fedassay.secure.randomness import Stream
+
+QUANTILE_STEPS = 12
+_QUANTILE_RANGE = (1e-4, 1e4)
+
+
+class Noise:
+    """The randomness of one release, which can be drawn only in the way that was charged.
+
+    The gate makes these. Code that computes a release says what its sensitivity is, and never
+    chooses a noise multiplier, a sampling rate or a number of steps.
+    """
+
+    def __init__(self, cost: Cost, *, noise: Stream, sampling: Stream) -> None:
+        self.cost = cost
+        self.steps_taken = 0
+        self._noise = noise
+        self._sampling = sampling
+        self._sampled = False
+
+    def sample(self, count: int) -> NDArray[np.intp]:
+        """A secret Poisson sample of `count` records, for the next sum."""
+        self._sampled = True
+        return np.flatnonzero(self._sampling.uniform((count,)) < self.cost.sample_rate)
+
+    def sd(self, sensitivity: float) -> float:
+        """The standard deviation of the noise on a sum of this L2 sensitivity."""
+        return self.cost.noise_multiplier * sensitivity if self.cost.noise_multiplier else 0.0
+
+    def add(self, total: Array | float, *, sensitivity: float) -> NDArray[np.float64]:
+        """Noise a sum that one patient moves by at most `sensitivity` in L2 norm."""
+        if self.steps_taken == self.cost.steps:
+            raise RefusedError("The release takes more noised sums than were charged.")
+        if self.cost.sample_rate < 1 and not self._sampled:
+            raise RefusedError("The release was charged for a fresh sample at every step.")
+        if self.cost.noise_multiplier and not 0 < sensitivity < math.inf:
+            raise RefusedError("A noised sum needs a positive, finite sensitivity.")
+        self.steps_taken += 1
+        self._sampled = False
+        exact = np.asarray(total, dtype=np.float64)
+        return np.asarray(exact + self.sd(sensitivity) * self._noise.normal(exact.shape))
+
+
+def clip_scales(norms: Array, clip: float) -> NDArray[np.float64]:
+    """The factor that brings each norm down to `clip`; 0 where the norm is not finite."""
+    norms = np.asarray(norms, dtype=np.float64)
+    scales = np.divide(
+        clip, norms, out=np.ones_like(norms), where=np.isfinite(norms) & (norms > clip)
+    )
+    return np.where(np.isfinite(norms), scales, 0.0)
+
+
+def clipped_sum(vectors: Array, clip: float) -> NDArray[np.float64]:
+    """The sum of the rows, each clipped to norm `clip`. Sensitivity: `clip`."""
+    vectors = np.asarray(vectors, dtype=np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        scales = clip_scales(np.linalg.norm(vectors, axis=1), clip)
+    return np.asarray(scales[scales > 0] @ vectors[scales > 0])
+
+
+def noised_count(count: int, noise: Noise, *, most: int) -> float:
+    """The count, noised and then kept between 1 and the public bound. Sensitivity: 1."""
+    return float(np.clip(noise.add(count, sensitivity=1), 1, most))
+
+
+def noised_quantile(norms: Array, noise: Noise, *, quantile: float, count: float) -> float:
+    """A quantile of one norm per patient, by bisection on a log scale with noised votes.
+
+    At each step a patient votes `1 - q` if its norm is at most the candidate and `-q` if not.
+    Sensitivity of a step: q, which is at least one half.
+
+    Above all the norms the votes sum to only `(1 - q) * count`, and one wrong turn there would
+    give a useless clip. So q is lowered until that sum stands four deviations clear of the noise.
+    `count` must be public or already noised.
+    """
+    q = max(0.5, min(quantile, 1 - 4 * noise.sd(quantile) / count))
+    low, high = _QUANTILE_RANGE
+    for _ in range(noise.cost.steps):
+        candidate = math.sqrt(low * high)
+        votes = np.count_nonzero(norms <= candidate) - q * len(norms)
+        if noise.add(votes, sensitivity=q) >= 0:
+            high = candidate
+        else:
+            low = candidate
+    return high

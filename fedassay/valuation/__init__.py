@@ -1,0 +1,1 @@
+"""Mathematics on tensors: models, trajectories, gradients and methods. No files or network."""
