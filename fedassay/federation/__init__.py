@@ -1,0 +1,1 @@
+"""What runs between institutions: the Flower apps and the simulation that hosts them."""

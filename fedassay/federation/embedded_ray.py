@@ -1,0 +1,69 @@
+"""A private Ray on loopback that contacts nothing. All use of Ray's internals is here."""
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+_SILENT = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps to loopback on Linux too.
+    "RAY_AUTH_MODE": "token",  # Other users of the machine can reach loopback.
+}
+_MOST_CPUS = 8  # Each worker holds a copy of torch.
+_OBJECT_STORE_BYTES = 512 << 20
+
+
+def silent_environment(inherited: Mapping[str, str], scratch: Path) -> dict[str, str]:
+    """The environment for a process that will import Ray or Flower, which read it on import.
+
+    Inherited settings for either are dropped, and so are proxies, which gRPC would obey.
+    """
+    kept = {
+        name: value
+        for name, value in inherited.items()
+        if not name.startswith(("RAY_", "FLWR_")) and not name.lower().endswith("_proxy")
+    }
+    return (
+        kept
+        | _SILENT
+        | {"FLWR_HOME": str(scratch / "flwr"), "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    )
+
+
+@contextmanager
+def embedded_ray(scratch: Path) -> Iterator[int]:
+    """Run Ray for the length of the block, and yield its number of CPUs."""
+    if any(os.environ.get(name) != value for name, value in _SILENT.items()):
+        raise RuntimeError("Ray starts only in a process that was given `silent_environment`.")
+    import ray
+    from ray._private.node import Node
+    from ray._private.utils import get_num_cpus
+
+    # The dashboard's process starts even when it is switched off, and probes cloud addresses.
+    # The autoscaler's has nothing to do on one machine.
+    for starter in ("start_api_server", "start_monitor"):
+        if not hasattr(Node, starter):
+            raise RuntimeError(f"This Ray has no {starter}, so it cannot be kept silent.")
+        setattr(Node, starter, lambda *_, **__: None)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _MOST_CPUS
+    cpus = max(1, min(_MOST_CPUS, allowed, int(get_num_cpus())))
+    ray.init(
+        address="local",
+        num_cpus=cpus,
+        num_gpus=0,
+        include_dashboard=False,
+        log_to_driver=False,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=str(scratch),
+    )
+    try:
+        yield cpus
+    finally:
+        ray.shutdown()

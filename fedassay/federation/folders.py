@@ -1,0 +1,62 @@
+"""The output folder: one subfolder per party, and the rule against overwriting."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedassay.errors import InputError
+from fedassay.files import write_study
+from fedassay.study import Study
+
+_PARTS = ("coordinator", "sites", "validator")
+
+
+@dataclass(frozen=True)
+class Folders:
+    root: Path
+
+    @property
+    def coordinator(self) -> Path:
+        return self.root / "coordinator"
+
+    @property
+    def validator(self) -> Path:
+        return self.root / "validator"
+
+    def site(self, name: str) -> Path:
+        return self.root / "sites" / name
+
+    def require_free(self, *, overwrite: bool) -> None:
+        """Refuse a folder that holds anything, unless asked to overwrite; change nothing."""
+        try:
+            if self.root.exists() and not self.root.is_dir():
+                raise InputError(f"{self.root}: is a file, and the output must be a folder.")
+            occupied = self.root.exists() and any(self.root.iterdir())
+        except OSError as error:
+            raise InputError(f"{self.root}: cannot be read ({error.strerror}).") from None
+        if occupied and not overwrite:
+            raise InputError(
+                f"{self.root}: the output folder is not empty. Choose another, or pass "
+                "--overwrite to replace the results in it."
+            )
+        ours = (self.coordinator / "study.json").is_file()
+        for path in (self.root / part for part in _PARTS):
+            if path.is_symlink() or (path.exists() and not ours):
+                raise InputError(f"{path}: is not part of a fedassay run, so it is not replaced.")
+
+    def create(self, study: Study) -> None:
+        """Make every party's folder, in place of an earlier run's. Other files are left alone."""
+        for party in (study.validator, *study.sites.values()):
+            for part in _PARTS:
+                if party.path and party.path.resolve().is_relative_to((self.root / part).resolve()):
+                    raise InputError(f"{party.path}: would be deleted with the earlier results.")
+        try:
+            for part in reversed(_PARTS):
+                if (self.root / part).exists():
+                    shutil.rmtree(self.root / part)
+            self.coordinator.mkdir(parents=True)
+            write_study(self.coordinator, study)
+            for folder in (self.validator, *map(self.site, study.sites)):
+                folder.mkdir(mode=0o700, parents=True)
+        except OSError as error:
+            raise InputError(f"{self.root}: cannot be written ({error.strerror}).") from None

@@ -1,0 +1,79 @@
+"""The coordinator's results. All of them follow from releases and the public study."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from fedassay.arrays import Array, Arrays
+from fedassay.files import FORMAT, write_bytes, write_csv, write_json
+from fedassay.nodes.releases import site_plan
+from fedassay.study import Study
+from fedassay.valuation.models import build_model, unflatten
+from fedassay.valuation.site_values import build_up
+
+
+def save_model(folder: Path, study: Study, checkpoint: Array) -> None:
+    parameters = unflatten(build_model(study), torch.tensor(checkpoint))
+    tensors = {name: parameter.clone() for name, parameter in parameters.items()}
+    about = json.dumps({"format": FORMAT, "study": study.digest()})
+    write_bytes(folder / "model.safetensors", safetensors.torch.save(tensors, {"fedassay": about}))
+
+
+def training_sd(study: Study, direction_norm: float) -> float:
+    """The spread of the part of a site's value that is the site's own DP-SGD noise.
+
+    That noise is isotropic, so along the direction it has the deviation of one coordinate. A
+    site's weight cancels its batch size, which makes the figure the same for every site.
+    """
+    training = study.training
+    per_step = site_plan(study)["update"].cost.noise_multiplier * training.clip
+    step_size = training.learning_rate / (training.sample_rate * study.records)
+    return step_size * per_step * math.sqrt(training.local_steps) * direction_norm
+
+
+def save_summary(
+    folder: Path, study: Study, release: Arrays, epsilons: Sequence[float], seed: int | None
+) -> None:
+    """`epsilons` has each site's in the study's order, and then the validator's."""
+    curves, curve_sds = build_up(release["site_values"], float(release["sd"]))
+    sds = np.hypot(curve_sds[:, None], release["count_error"] * curves)
+    write_csv(
+        folder / "sites.csv",
+        {"site": study.sites, "value": curves[-1].tolist(), "value_sd": sds[-1].tolist()},
+    )
+    reasons = study.not_private_because(seed)
+    sites = {
+        name: {
+            "value": float(curves[-1, index]),
+            "value_sd": float(sds[-1, index]),
+            "training_sd": training_sd(study, float(release["direction_norm"])),
+            "epsilon": epsilons[index],
+            "delta": study.training.delta,
+            "records": site.records,
+            "by_round": curves[:, index].tolist(),
+            "by_round_sd": sds[:, index].tolist(),
+        }
+        for index, (name, site) in enumerate(study.sites.items())
+    }
+    public = study.validation.protection == "public"
+    summary = {
+        "study": study.name,
+        "private": not reasons,
+        "not_private_because": reasons,
+        "synthetic": study.synthetic,
+        "method": study.valuation.method,
+        "protection": study.validation.protection,
+        "sites": sites,
+        "validator": {
+            "name": study.validator.name,
+            "epsilon": epsilons[-1],
+            "delta": None if public else study.validation.delta,
+            "count_error": float(release["count_error"]),
+        },
+    }
+    write_json(folder / "summary.json", summary)
