@@ -24,3 +24,7 @@ class RefusedError(FedassayError):
 
 class ProtocolError(FedassayError):
     """Another party could not be reached, or sent something other than what was agreed."""
+
+
+class StudyWarning(UserWarning):
+    """The study can run, but its guarantee is weaker than it may look."""

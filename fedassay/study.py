@@ -221,6 +221,7 @@ class Study(_Section):
     """A checked study. Get one from `load_study`."""
 
     name: Name
+    description: Annotated[str, Field(strict=True)] = ""
     synthetic: Annotated[bool, Field(strict=True)] = False
     table: Table = Table()
     label: Label

@@ -4,16 +4,12 @@ import itertools
 import os
 import warnings
 
-from fedassay.errors import InputError
+from fedassay.errors import InputError, StudyWarning
 from fedassay.federation.folders import Folders
 from fedassay.federation.progress import Progress
 from fedassay.federation.supervisor import run_engine
 from fedassay.nodes.records import load_records
 from fedassay.study import Study, parse_study
-
-
-class StudyWarning(UserWarning):
-    """The study can run, but its guarantee is weaker than it may look."""
 
 
 def run_simulation(

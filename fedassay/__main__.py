@@ -1,0 +1,3 @@
+from fedassay.cli.main import main
+
+main()

@@ -1,0 +1,42 @@
+"""Whole jobs, for Python callers and the command line alike."""
+
+import os
+from pathlib import Path
+
+from fedassay.federation.folders import Folders
+from fedassay.federation.progress import Progress, quiet
+from fedassay.federation.results import Result
+from fedassay.federation.simulation import run_simulation
+from fedassay.study import Study
+
+
+def simulate(
+    study: Study,
+    out: str | os.PathLike[str],
+    *,
+    seed: int | None = None,
+    overwrite: bool = False,
+    progress: Progress = quiet,
+) -> Result:
+    """Run every party of a study on this machine, and write each one's results under `out`.
+
+    Args:
+        study: From `load_study`.
+        out: A new or empty folder.
+        seed: Makes the run repeatable, and therefore not private.
+        overwrite: Replace an earlier run in `out`, ledgers included.
+        progress: Called with a stage's name, the steps done and the steps in all.
+
+    Raises:
+        InputError: The study, a data file or `out` is wrong. Nothing was spent or written.
+        RefusedError: A party's budget forbade a release.
+        FedassayError: The run failed.
+    """
+    folders = Folders(Path(out))
+    run_simulation(study, folders, seed=seed, overwrite=overwrite, progress=progress)
+    progress("Writing reports", 0, 1)
+    from fedassay.report.pages import write_reports  # Matplotlib would delay the input checks.
+
+    write_reports(folders)
+    progress("Writing reports", 1, 1)
+    return Result(folders.root.absolute())

@@ -1,0 +1,112 @@
+"""What a run shows in the terminal: progress on standard error, results on standard output."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bars
+from rich.table import Table
+
+from fedassay.api import simulate
+from fedassay.federation.folders import Folders
+from fedassay.federation.progress import Progress
+from fedassay.federation.results import Result
+from fedassay.report import readings
+from fedassay.study import load_study
+
+
+def run_study(path: Path, out: Path, *, seed: int | None, overwrite: bool) -> Result:
+    """Simulate the study, and print its site values."""
+    study = load_study(path)
+    with _progress() as progress:
+        result = simulate(study, out, seed=seed, overwrite=overwrite, progress=progress)
+    summary = result.summary
+    validator = summary["validator"]
+    kind = " (synthetic data)" if study.synthetic else ""
+    print(f"\nSite values in study {study.name}{kind}: drop in mean loss at {validator['name']}")
+    show_table(
+        ["Site", "Value", "+/- 95%", "Per 1,000 records", "Epsilon", "Reading"],
+        [
+            [
+                site.name,
+                readings.number(site.value, signed=True),
+                readings.number(site.margin),
+                readings.number(site.per_thousand, signed=True),
+                readings.spent(site.epsilon),
+                site.verdict,
+            ]
+            for site in readings.site_readings(summary)
+        ],
+        numeric=range(1, 5),
+    )
+    if summary["protection"] == "public":
+        print("The validation set is public, so the validator added no noise.")
+    else:
+        print(
+            f"Validator's epsilon: {readings.spent(validator['epsilon'])}, under protection {summary['protection']}."
+        )
+    cautions = readings.cautions(summary)
+    if not summary["private"]:
+        cautions.append(f"This run is not private: {'; '.join(summary['not_private_because'])}.")
+    for caution in cautions:
+        print(f"Warning: {caution}", file=sys.stderr)
+    return result
+
+
+def show_table(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if index in numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 120).print(table)
+
+
+def show_reports(result: Result, out: Path) -> None:
+    folders = Folders(out)
+    print("\nReports, one for each party:")
+    for folder in (
+        folders.coordinator,
+        folders.validator,
+        *map(folders.site, result.summary["sites"]),
+    ):
+        print(f"  {folder / 'report.html'}")
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    """Bars on a terminal, and otherwise a line for about every quarter of a stage."""
+    console = Console(stderr=True)
+    bars = Bars(
+        TextColumn("{task.description}"),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=console,
+    )
+    tasks: dict[str, TaskID] = {}
+
+    def show(stage: str, done: int, total: int) -> None:
+        if stage not in tasks:
+            for earlier in bars.tasks:
+                bars.update(earlier.id, completed=earlier.total)
+            tasks[stage] = bars.add_task(stage, total=total)
+        bars.update(tasks[stage], completed=done)
+        if console.is_terminal:
+            bars.start()
+        elif done == 0:
+            print(stage, file=sys.stderr, flush=True)
+        elif total > 1 and 4 * done // total > 4 * (done - 1) // total:
+            print(f"  {done} of {total}", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        if bars.live.is_started:
+            bars.stop()

@@ -1,0 +1,126 @@
+"""Plots, as SVG images to embed in a page."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from fedassay.arrays import Array
+from fedassay.report.readings import Z95, SiteReading
+
+_INK, _GREY = "#1d2733", "#98a2ad"
+_VERDICT_COLOURS = {"helped": "#1b6ca8", "hurt": "#c8501e"}
+_SERIES = ["#1b6ca8", "#e08e0b", "#1a936f", "#c8501e", "#9c5ba8", "#56b4e9", "#7a6a53", "#1d2733"]
+MOST_SERIES = len(_SERIES)
+
+
+@contextmanager
+def _axes(height: float) -> Iterator[Axes]:
+    style = {
+        "svg.fonttype": "none",
+        "svg.hashsalt": "fedassay",
+        "text.parse_math": False,
+        "text.usetex": False,
+        "font.size": 10,
+        "font.sans-serif": ["Arial", "Liberation Sans", "DejaVu Sans"],
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.edgecolor": _GREY,
+        "legend.frameon": False,
+    }
+    with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, in its own fonts.
+        yield Figure(figsize=(8.6, height), layout="constrained").subplots()
+
+
+def _address(axes: Axes) -> str:
+    image = io.BytesIO()
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+
+
+def _legend(axes: Axes) -> None:
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def site_values(sites: Sequence[SiteReading]) -> str:
+    with _axes(0.8 + 0.34 * len(sites)) as axes:
+        for row, site in enumerate(sites):
+            axes.barh(
+                row, site.value, height=0.62, color=_VERDICT_COLOURS.get(site.verdict, "#cfd5db")
+            )
+            axes.errorbar(site.value, row, xerr=site.wide_margin, color=_INK, linewidth=0.7)
+            axes.errorbar(site.value, row, xerr=site.margin, color=_INK, linewidth=2, capsize=4)
+        axes.axvline(0, color=_GREY, linewidth=1)
+        axes.set_yticks(range(len(sites)), [site.name for site in sites])
+        axes.set_ylim(len(sites) - 0.5, -0.5)
+        axes.set_xlabel("Drop in mean validation loss (positive is helpful)")
+        return _address(axes)
+
+
+def build_up(sites: Sequence[SiteReading]) -> str:
+    """The sites of largest absolute value, as many as there are colours."""
+    largest = sorted(sites, key=lambda site: -abs(site.value))[:MOST_SERIES]
+    with _axes(3.2) as axes:
+        for site, colour in zip((s for s in sites if s in largest), _SERIES, strict=False):
+            values, margins = np.array([0, *site.by_round]), Z95 * np.array([0, *site.by_round_sd])
+            axes.plot(values, color=colour, label=site.name)
+            axes.fill_between(
+                range(len(values)),
+                values - margins,
+                values + margins,
+                color=colour,
+                alpha=0.16,
+                linewidth=0,
+            )
+        axes.axhline(0, color=_GREY, linewidth=1)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(xlabel="Round", ylabel="Value so far")
+        axes.margins(x=0)
+        _legend(axes)
+        return _address(axes)
+
+
+def value_distribution(by_label: Mapping[str, Array], margin: float) -> str:
+    """A histogram stacked by label, over the band that a typical record's noise covers."""
+    groups = (
+        by_label
+        if len(by_label) <= MOST_SERIES
+        else {"all labels": np.concatenate(list(by_label.values()))}
+    )
+    with _axes(3.0) as axes:
+        if margin:
+            axes.axvspan(-margin, margin, color="#dfe3e8", label="typical noise (95%)")
+        everything = np.concatenate([[0], *groups.values()])
+        reach = (everything.min(), everything.max())
+        axes.hist(
+            list(groups.values()),
+            bins=50,
+            range=reach,
+            stacked=True,
+            color=_SERIES[: len(groups)],
+            label=[f"label: {name}" for name in groups],
+        )
+        axes.axvline(0, color=_GREY, linewidth=1)
+        axes.yaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
+        axes.ticklabel_format(axis="x", scilimits=(-3, 3))
+        axes.set(xlabel="Value (positive is helpful)", ylabel="Records")
+        _legend(axes)
+        return _address(axes)
+
+
+def loss_curve(losses: Sequence[float | None]) -> str:
+    with _axes(2.8) as axes:
+        axes.plot(np.array(losses, dtype=float), color=_SERIES[0], marker="o", markersize=3)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(xlabel="Round", ylabel="Mean validation loss")
+        return _address(axes)

@@ -1,0 +1,96 @@
+"""What the numbers support, in the words that the pages and the terminal share."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+Z95 = 1.96
+DROWNED = "drowned by noise"
+WITHIN_TRAINING_NOISE = "within training noise"
+_LARGE_COUNT_ERROR = 0.1
+
+
+@dataclass(frozen=True)
+class SiteReading:
+    name: str
+    records: int
+    value: float
+    value_sd: float
+    training_sd: float
+    epsilon: float | None
+    by_round: list[float]
+    by_round_sd: list[float]
+
+    @property
+    def margin(self) -> float:
+        return Z95 * self.value_sd
+
+    @property
+    def wide_margin(self) -> float:
+        return Z95 * math.hypot(self.value_sd, self.training_sd)
+
+    @property
+    def per_thousand(self) -> float:
+        return 1000 * self.value / self.records
+
+    @property
+    def verdict(self) -> str:
+        if self.value_sd and abs(self.value) <= self.margin:
+            return DROWNED
+        if abs(self.value) <= self.wide_margin:
+            return WITHIN_TRAINING_NOISE
+        return "helped" if self.value > 0 else "hurt"
+
+
+def site_readings(summary: dict[str, Any]) -> list[SiteReading]:
+    """The sites of a coordinator's summary, most helpful first."""
+    fields = list(SiteReading.__dataclass_fields__)[1:]
+    sites = [
+        SiteReading(name, *(site[key] for key in fields)) for name, site in summary["sites"].items()
+    ]
+    return sorted(sites, key=lambda site: -site.value)
+
+
+def total(summary: dict[str, Any]) -> tuple[float, float]:
+    """The sum of the site values and its 95% margin. All sites share the count's noise."""
+    sites, shared = site_readings(summary), summary["validator"]["count_error"]
+    value = sum(site.value for site in sites)
+    separate = sum(max(0.0, site.value_sd**2 - (shared * site.value) ** 2) for site in sites)
+    return value, Z95 * math.sqrt(separate + (shared * value) ** 2)
+
+
+def cautions(summary: dict[str, Any]) -> list[str]:
+    """Reasons not to act on the site values."""
+    found = []
+    if summary["validator"]["count_error"] > _LARGE_COUNT_ERROR:
+        found.append(
+            "The validation set is too small for its epsilon: even its size is uncertain by over "
+            "10%, and the error bars are rough. Add validation records or raise its epsilon."
+        )
+    value, margin = total(summary)
+    if value <= margin:
+        found.append(
+            "The run shows no clear gain on the validation set, so there may be nothing to share "
+            "out. With small sites, raise the training epsilon or lower the learning rate."
+        )
+    return found
+
+
+def number(value: float | None, *, signed: bool = False) -> str:
+    """Three significant digits."""
+    if value is None or math.isnan(value):
+        return "n/a"
+    if value == 0:
+        return "0"
+    sign = "+" if signed else ""
+    if not 1e-4 <= abs(value) < 1e6:
+        return f"{value:{sign}.2e}"
+    return f"{value:{sign}.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def spent(epsilon: float | None) -> str:
+    """An epsilon, rounded up so that it never understates."""
+    if epsilon is None:
+        return "no limit"
+    scale = 10 ** (3 - math.floor(math.log10(epsilon))) if epsilon else 1
+    return f"{math.ceil(epsilon * scale) / scale:g}"
