@@ -46,9 +46,8 @@ def run_study(path: Path, out: Path, *, seed: int | None, overwrite: bool) -> Re
     if summary["protection"] == "public":
         print("The validation set is public, so the validator added no noise.")
     else:
-        print(
-            f"Validator's epsilon: {readings.spent(validator['epsilon'])}, under protection {summary['protection']}."
-        )
+        epsilon = readings.spent(validator["epsilon"])
+        print(f"Validator's epsilon: {epsilon}, under protection {summary['protection']}.")
     cautions = readings.cautions(summary)
     if not summary["private"]:
         cautions.append(f"This run is not private: {'; '.join(summary['not_private_because'])}.")

@@ -49,13 +49,7 @@ def _handle(locate: Locate, action: str, message: Message, context: Context) -> 
 def _act(party: Site | Validator, action: str, request: Arrays) -> Arrays:
     match party, action:
         case _, "join":
-            party.join()
-            sites = list(party.node.study.sites)
-            return {
-                "party": np.array(
-                    sites.index(party.name) if isinstance(party, Site) else len(sites)
-                )
-            }
+            return party.join()
         case _, "spent":
             epsilon = party.node.gate.spent().epsilon
             return {"epsilon": np.array(epsilon if math.isfinite(epsilon) else -1.0)}

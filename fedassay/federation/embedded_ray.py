@@ -1,5 +1,6 @@
 """A private Ray on loopback that contacts nothing. All use of Ray's internals is here."""
 
+import importlib
 import os
 import secrets
 from collections.abc import Iterator, Mapping
@@ -62,8 +63,17 @@ def embedded_ray(scratch: Path) -> Iterator[int]:
         object_store_memory=_OBJECT_STORE_BYTES,
         _node_ip_address="127.0.0.1",
         _temp_dir=str(scratch),
+        # Ray would end a worker after one idle second, and a new one takes several to load torch.
+        _system_config={"num_workers_soft_limit": cpus + 1},
     )
     try:
+        # The workers load torch now, while this process does the same.
+        for _ in range(cpus):
+            ray.remote(_warm_up).remote()
         yield cpus
     finally:
         ray.shutdown()
+
+
+def _warm_up() -> None:
+    importlib.import_module("fedassay.valuation.methods")

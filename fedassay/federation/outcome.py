@@ -11,7 +11,6 @@ import torch
 
 from fedassay.arrays import Array, Arrays
 from fedassay.files import FORMAT, write_bytes, write_csv, write_json
-from fedassay.nodes.releases import site_plan
 from fedassay.study import Study
 from fedassay.valuation.models import build_model, unflatten
 from fedassay.valuation.site_values import build_up
@@ -24,20 +23,25 @@ def save_model(folder: Path, study: Study, checkpoint: Array) -> None:
     write_bytes(folder / "model.safetensors", safetensors.torch.save(tensors, {"fedassay": about}))
 
 
-def training_sd(study: Study, direction_norm: float) -> float:
+def training_sd(study: Study, noise_multiplier: float, direction_norm: float) -> float:
     """The spread of the part of a site's value that is the site's own DP-SGD noise.
 
     That noise is isotropic, so along the direction it has the deviation of one coordinate. A
     site's weight cancels its batch size, which makes the figure the same for every site.
     """
     training = study.training
-    per_step = site_plan(study)["update"].cost.noise_multiplier * training.clip
+    per_step = noise_multiplier * training.clip
     step_size = training.learning_rate / (training.sample_rate * study.records)
     return step_size * per_step * math.sqrt(training.local_steps) * direction_norm
 
 
 def save_summary(
-    folder: Path, study: Study, release: Arrays, epsilons: Sequence[float], seed: int | None
+    folder: Path,
+    study: Study,
+    release: Arrays,
+    epsilons: Sequence[float],
+    multipliers: Sequence[float],
+    seed: int | None,
 ) -> None:
     """`epsilons` has each site's in the study's order, and then the validator's."""
     curves, curve_sds = build_up(release["site_values"], float(release["sd"]))
@@ -51,9 +55,10 @@ def save_summary(
         name: {
             "value": float(curves[-1, index]),
             "value_sd": float(sds[-1, index]),
-            "training_sd": training_sd(study, float(release["direction_norm"])),
+            "training_sd": training_sd(study, multipliers[index], float(release["direction_norm"])),
             "epsilon": epsilons[index],
             "delta": study.training.delta,
+            "noise_multiplier": multipliers[index],
             "records": site.records,
             "by_round": curves[:, index].tolist(),
             "by_round_sd": sds[:, index].tolist(),

@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from flwr.app import Context, Message
@@ -25,11 +26,19 @@ _POLL_SECONDS = 0.02
 _REGISTRATION_SECONDS = 300
 
 
+class Courier(Protocol):
+    """The part of Flower's `Grid` that the coordinator uses."""
+
+    def get_node_ids(self) -> Iterable[int]: ...
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]: ...
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]: ...
+
+
 @dataclass(frozen=True)
 class _Parties:
     """The coordinator's line to the nodes. Every reply is checked against the agreed layout."""
 
-    grid: Grid
+    grid: Courier
     study: Study
     parameters: int
 
@@ -53,8 +62,8 @@ class _Parties:
             if waiting:
                 time.sleep(_POLL_SECONDS)
 
-    def join(self) -> list[int]:
-        """The node of each site in the study's order, and then the validator's."""
+    def join(self) -> dict[int, Arrays]:
+        """Each node's reply: the sites' in the study's order, and then the validator's."""
         count = len(self.study.sites) + 1
         deadline = time.monotonic() + _REGISTRATION_SECONDS
         while len(nodes := list(self.grid.get_node_ids())) < count:
@@ -62,10 +71,10 @@ class _Parties:
                 raise ProtocolError(f"Only {len(nodes)} of the study's {count} parties connected.")
             time.sleep(_POLL_SECONDS)
         replies = self.ask("join", {}, dict.fromkeys(nodes, "A party"))
-        claims = sorted((int(reply["party"]), node) for node, reply in replies)
-        if [number for number, _ in claims] != list(range(count)):
+        joined = dict(sorted(replies, key=lambda reply: int(reply[1]["party"])))
+        if [int(reply["party"]) for reply in joined.values()] != list(range(count)):
             raise ProtocolError("The nodes that joined are not the study's parties, once each.")
-        return [node for _, node in claims]
+        return joined
 
 
 def server_app(study: Study, folder: Path, seed: int | None, progress: Progress) -> ServerApp:
@@ -79,12 +88,13 @@ def server_app(study: Study, folder: Path, seed: int | None, progress: Progress)
 
 
 def coordinate(
-    grid: Grid, study: Study, folder: Path, seed: int | None, progress: Progress
+    grid: Courier, study: Study, folder: Path, seed: int | None, progress: Progress
 ) -> None:
     """Run the main job and write the coordinator's results to `folder`."""
     model = build_model(study)
     parties = _Parties(grid, study, parameter_count(model))
-    *site_nodes, validator_node = parties.join()
+    joined = parties.join()
+    *site_nodes, validator_node = joined
     sites = {node: f"Site {name}" for node, name in zip(site_nodes, study.sites, strict=True)}
     validator = {validator_node: "The validator"}
 
@@ -115,4 +125,5 @@ def coordinate(
     epsilons = [float(spent[node]["epsilon"]) for node in sites | validator]
     epsilons = [epsilon if epsilon >= 0 else math.inf for epsilon in epsilons]
     outcome.save_model(folder, study, checkpoint)
-    outcome.save_summary(folder, study, release, epsilons, seed)
+    multipliers = [float(joined[node]["noise_multiplier"]) for node in sites]
+    outcome.save_summary(folder, study, release, epsilons, multipliers, seed)

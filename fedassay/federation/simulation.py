@@ -36,21 +36,35 @@ def _with_absolute_paths(study: Study) -> Study:
 
 
 def _check_parties(study: Study) -> None:
-    parties = {f"site {name}": (site, study.training) for name, site in study.sites.items()}
-    parties[f"validator {study.validator.name}"] = (study.validator, study.validation)
-    rows: dict[tuple[str, str], set[int]] = {}
-    for title, (party, _) in parties.items():
-        records = load_records(study, party, title)
-        rows[title, os.path.realpath(party.path or "")] = set(records.row_numbers)
-    for (one, one_file), (other, other_file) in itertools.combinations(rows, 2):
-        if one_file == other_file and (shared := rows[one, one_file] & rows[other, other_file]):
+    """Read every party's file as its node will, and warn of what weakens the guarantee."""
+    public = study.validation.protection == "public"
+    parties = [(f"site {name}", site, study.training.delta) for name, site in study.sites.items()]
+    parties.append(
+        (
+            f"validator {study.validator.name}",
+            study.validator,
+            0 if public else study.validation.delta,
+        )
+    )
+    held = [
+        (
+            title,
+            os.path.realpath(party.path or ""),
+            set(load_records(study, party, title).row_numbers),
+        )
+        for title, party, _ in parties
+    ]
+    for (one, file, rows), (other, other_file, other_rows) in itertools.combinations(held, 2):
+        if file == other_file and (shared := rows & other_rows):
             _warn(
-                f"{one} and {other} share {len(shared)} rows of {one_file}. Those patients pay both parties' epsilon, and values will be biased."
+                f"{one} and {other} share {len(shared)} rows of {file}. Those patients pay both "
+                "parties' epsilon, and the values will be biased."
             )
-    for title, (party, budget) in parties.items():
-        if budget.delta * party.records >= 1 and getattr(budget, "protection", None) != "public":
+    for title, party, delta in parties:
+        if delta * party.records >= 1:
             _warn(
-                f"delta {budget.delta:g} is not small beside 1 / {party.records}, the declared records of {title}. Lower it."
+                f"delta {delta:g} is too large for the {party.records} records of {title}: it "
+                "allows some to be exposed outright. Set it well below 1 / records."
             )
 
 

@@ -18,7 +18,7 @@ def _file(folder: Path, number: int) -> Path:
 
 
 def save(folder: Path, study: Study, trajectory: Trajectory) -> None:
-    """Round 0 holds the first checkpoint; each later one its updates and the checkpoint they gave."""
+    """Round 0 holds the first checkpoint, and each later one its updates and their result."""
     folder.mkdir()
     hashes = []
     for number, checkpoint in enumerate(trajectory.checkpoints):

@@ -27,7 +27,7 @@ class Contributions:
     @property
     def numbers_per_row(self) -> int:
         rounds, sites, _ = self.updates.shape
-        return rounds * sum((1 + sites) * len(parameter) for parameter in self.model.parameters())
+        return int(rounds * (1 + sites)) * sum(map(len, self.model.parameters()))
 
     def norms(self, inputs: Array, labels: Array) -> tuple[Array, Array, Array]:
         """Per patient: the norms of its two vectors, and whether all its gradients were finite."""

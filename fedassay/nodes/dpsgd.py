@@ -73,7 +73,7 @@ def train_round(
     declared: int,
     noise: Noise,
 ) -> Round:
-    """Take the charged number of steps from `checkpoint`. An empty batch is noised like any other."""
+    """Take the charged number of steps from `checkpoint`. An empty batch is noised too."""
     model = copy.deepcopy(model).train()
     vector_to_parameters(torch.tensor(checkpoint), model.parameters())
     hooked = GradSampleModule(model, loss_reduction="sum")

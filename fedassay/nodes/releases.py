@@ -3,7 +3,7 @@
 To the coordinator, through Flower. `reply_layout` fixes each reply's fields and shapes, and the
 ClientApp sends nothing else. A failure is sent as a fixed sentence or a public refusal.
 
-    join       any party   its number in the study                       public
+    join       any party   its number, and its noise multiplier          public
     train      site        its update for one round                      release `update`
     validate   validator   site values and the deviation of their noise  release `site_values`
                            the noised direction's length                 release `direction`
@@ -73,7 +73,7 @@ def reply_layout(action: str, study: Study, parameters: int) -> Layout:
     """The only fields that a party may send in answer to `action`."""
     number = (np.float64, ())
     layouts: dict[str, Layout] = {
-        "join": {"party": (np.int64, ())},
+        "join": {"party": (np.int64, ()), "noise_multiplier": number},
         "train": {"update": (np.float32, (parameters,))},
         "validate": {
             "site_values": (np.float64, (study.training.rounds + 1, len(study.sites))),

@@ -6,7 +6,6 @@ import numpy as np
 
 from fedassay.arrays import Array, Arrays, digest, require_layout
 from fedassay.files import write_csv, write_json
-from fedassay.nodes.dpsgd import train_round
 from fedassay.nodes.exchange import Links, Valued, request_values
 from fedassay.nodes.node import Node
 from fedassay.nodes.releases import site_plan
@@ -23,10 +22,17 @@ class Site:
     links: Links
     validator: Endpoint
 
-    def join(self) -> None:
-        self.node.join(site_plan(self.node.study), self.node.study.training.delta)
+    def join(self) -> Arrays:
+        study, plan = self.node.study, site_plan(self.node.study)
+        self.node.join(plan, study.training.delta)
+        return {
+            "party": np.array(list(study.sites).index(self.name)),
+            "noise_multiplier": np.array(plan["update"].cost.noise_multiplier),
+        }
 
     def train(self, request: Arrays) -> Arrays:
+        from fedassay.nodes.dpsgd import train_round  # Only a process that trains loads Opacus.
+
         node = self.node
         layout = {"round": (np.int64, ()), "checkpoint": (np.float32, (node.parameters,))}
         require_layout(request, layout, "The coordinator")

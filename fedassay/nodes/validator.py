@@ -28,8 +28,13 @@ CLIP_MULTIPLES = {"direction_clip": 1.0, "site_clip": 1.5}
 class Validator:
     node: Node
 
-    def join(self) -> None:
-        self.node.join(validator_plan(self.node.study), self.node.study.validation.delta)
+    def join(self) -> Arrays:
+        study, plan = self.node.study, validator_plan(self.node.study)
+        self.node.join(plan, study.validation.delta)
+        return {
+            "party": np.array(len(study.sites)),
+            "noise_multiplier": np.array(plan["direction"].cost.noise_multiplier),
+        }
 
     def validate(self, request: Arrays) -> Arrays:
         """Make all of the validator's releases, and return the coordinator's part of them.

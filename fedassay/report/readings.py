@@ -82,6 +82,7 @@ def number(value: float | None, *, signed: bool = False) -> str:
         return "n/a"
     if value == 0:
         return "0"
+    value = float(f"{value:.3g}")
     sign = "+" if signed else ""
     if not 1e-4 <= abs(value) < 1e6:
         return f"{value:{sign}.2e}"

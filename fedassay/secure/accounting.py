@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy.optimize import brentq
 from scipy.special import log_ndtr, ndtr
 
@@ -78,6 +77,9 @@ def _epsilon(history: _History, delta: float) -> float:
     bound = _without_sampling(history, delta)
     if bound == 0 or all(rate == 1 for _, rate, _ in history):
         return bound
+    # Opacus takes seconds to import, and only a party that samples needs it.
+    from opacus.accountants import RDPAccountant
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Opacus warns whenever a bound could have been tighter.
         renyi = RDPAccountant()
@@ -112,6 +114,8 @@ def _numerical(history: _History, delta: float, *, near: float) -> float:
     # The transform's rounding error grows with the steps, and must stay far below delta.
     if grid > _PRV_LARGEST_GRID or delta < 1e-12 * steps:
         return math.inf
+    from opacus.accountants import PRVAccountant
+
     accountant = PRVAccountant()
     accountant.history = list(history)
     try:

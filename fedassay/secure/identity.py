@@ -14,7 +14,7 @@ from cryptography.x509.oid import NameOID
 
 @dataclass(frozen=True)
 class Identity:
-    """`path` holds the private key and the certificate; `certificate` is the public part, as DER."""
+    """`path` holds the private key and the certificate; `certificate` is public, as DER."""
 
     path: Path
     certificate: bytes

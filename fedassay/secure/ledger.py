@@ -97,8 +97,9 @@ class Ledger:
             delta = math.fsum([wanted.budget.delta, *(row[1] for row in earlier)])
             if not (epsilon <= lifetime.epsilon and delta <= lifetime.delta):
                 raise RefusedError(
-                    f"The run would bring the total to epsilon {epsilon:.4g} and delta {delta:.3g}, "
-                    f"past the budget of {lifetime.epsilon:.4g} and {lifetime.delta:.3g}."
+                    f"The run would bring the total to epsilon {epsilon:.4g} and delta "
+                    f"{delta:.3g}, past the budget of {lifetime.epsilon:.4g} and "
+                    f"{lifetime.delta:.3g}."
                 )
             plan = json.dumps({name: asdict(entry) for name, entry in wanted.plan.items()})
             database.execute(

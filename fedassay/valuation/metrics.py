@@ -4,18 +4,17 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-from scipy.stats import rankdata
 
 from fedassay.arrays import Array
 
 
 def auc(scores: Array, positive: Array) -> float:
     """The chance that a positive record outscores a negative one; NaN without both kinds."""
-    positives = int(positive.sum())
-    pairs = positives * (len(positive) - positives)
-    if not pairs:
+    positives, negatives = scores[positive], np.sort(scores[~positive])
+    if not (pairs := len(positives) * len(negatives)):
         return math.nan
-    return float((rankdata(scores)[positive].sum() - positives * (positives + 1) / 2) / pairs)
+    beaten, beaten_or_tied = (negatives.searchsorted(positives, side) for side in ("left", "right"))
+    return float((beaten.sum() + beaten_or_tied.sum()) / 2 / pairs)
 
 
 def measure(log_probabilities: Iterable[Array], labels: Array) -> dict[str, object]:

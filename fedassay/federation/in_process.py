@@ -1,0 +1,68 @@
+"""The same apps without Flower's engine or Ray, for experiments that need many quick runs.
+
+The ledgers, the TLS endpoints and CrypTen are as real as in a simulation.
+"""
+
+import secrets
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from flwr.app import Context, Message, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedassay.federation.client_app import client_app
+from fedassay.federation.folders import Folders
+from fedassay.federation.loopback import Federation, federation
+from fedassay.federation.progress import quiet
+from fedassay.federation.results import Result
+from fedassay.federation.server_app import coordinate
+from fedassay.nodes.workers import in_process
+from fedassay.study import Study
+
+
+class DirectGrid:
+    """Hands each message straight to the ClientApp. Node n + 1 is party number n."""
+
+    def __init__(self, parties: Federation) -> None:
+        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+        self.parties = parties.parties
+        self._app = client_app(lambda context: self.parties[context.node_id - 1])
+        self._replies: dict[str, Message] = {}
+
+    def get_node_ids(self) -> Iterable[int]:
+        return range(1, len(self.parties) + 1)
+
+    def deliver(self, message: Message) -> Message:
+        context = Context(1, message.metadata.dst_node_id, {}, RecordDict(), {})
+        return self._app(message, context)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        ids = []
+        for message in messages:
+            ids.append(secrets.token_hex(8))
+            vars(message.metadata)["_message_id"] = ids[-1]
+            self._replies[ids[-1]] = self.deliver(message)
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return [self._replies.pop(message_id) for message_id in message_ids]
+
+
+def run_in_process(
+    study: Study,
+    out: Path,
+    *,
+    seed: int | None = None,
+    grid: Callable[[Federation], DirectGrid] = DirectGrid,
+) -> Result:
+    """Run the main job, without reports. `grid` lets a caller watch or alter the messages."""
+    folders = Folders(out)
+    folders.require_free(overwrite=False)
+    folders.create(study)
+    with (
+        tempfile.TemporaryDirectory() as keys,
+        federation(study, folders, Path(keys), in_process, seed) as parties,
+    ):
+        coordinate(grid(parties), study, folders.coordinator, seed, quiet)
+    return Result(out)
