@@ -114,9 +114,8 @@ def spread(study, outs, draws):
         stated = np.sqrt((stated**2).mean(axis=0))
         bias = (values.mean(axis=0) - table(exact).value.to_numpy()) / stated
         ratio = np.sqrt(np.mean(values.var(axis=0, ddof=1) / stated**2))
-        print(
-            f"{name} values: spread / value_sd {ratio:.2f}, RMS bias / value_sd {np.sqrt(np.mean(bias**2)):.2f}"
-        )
+        shift = np.sqrt(np.mean(bias**2))
+        print(f"{name} values: spread / value_sd {ratio:.2f}, RMS bias / value_sd {shift:.2f}")
 
 
 def main():

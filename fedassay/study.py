@@ -274,6 +274,18 @@ class Study(_Section):
         }
         return [reason for reason, applies in reasons.items() if applies]
 
+    def cautions(self) -> list[str]:
+        """Settings that make the guarantee weaker than it looks."""
+        sizes = {"training": (self.training.delta, max(s.records for s in self.sites.values()))}
+        if self.validation.protection != "public":
+            sizes["validation"] = (self.validation.delta, self.validator.records)
+        return [
+            f"The {table} delta of {delta:g} is too large for a party with {records} records: it "
+            "allows some to be exposed outright. Set it well below 1 / records."
+            for table, (delta, records) in sizes.items()
+            if delta * records >= 1
+        ]
+
     def public(self) -> dict[str, Any]:
         """The study without what is local to one party: where its rows are and how they read."""
         local = {"path", "where", "decimal"}
@@ -291,7 +303,7 @@ def load_study(path: str | os.PathLike[str]) -> Study:
     """
     path = Path(path)
     try:
-        given = tomllib.loads(read_text(path))
+        given = tomllib.loads(read_text(path).replace("\N{NO-BREAK SPACE}", " "))
     except tomllib.TOMLDecodeError as error:
         escape = re.search(r"Unescaped|hex value|scalar value", str(error))
         hint = " Write paths with / or between single quotes." if escape else ""

@@ -29,7 +29,7 @@ def run_study(path: Path, out: Path, *, seed: int | None, overwrite: bool) -> Re
     kind = " (synthetic data)" if study.synthetic else ""
     print(f"\nSite values in study {study.name}{kind}: drop in mean loss at {validator['name']}")
     show_table(
-        ["Site", "Value", "+/- 95%", "Per 1,000 records", "Epsilon", "Reading"],
+        ["Site", "Value", "+/- 95%", "Per 1,000 declared", "Epsilon", "In this run"],
         [
             [
                 site.name,

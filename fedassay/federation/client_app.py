@@ -39,10 +39,7 @@ def _handle(locate: Locate, action: str, message: Message, context: Context) -> 
         return Message(Error(REFUSED, str(refusal)), reply_to=message)
     except Exception:
         # Flower would forward an exception's text, which can quote a record.
-        try:
-            node.note(traceback.format_exc())
-        except OSError:
-            traceback.print_exc()
+        node.note(traceback.format_exc())
         return Message(Error(FAILED, "The cause is in its own node.log."), reply_to=message)
 
 

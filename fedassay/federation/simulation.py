@@ -37,22 +37,15 @@ def _with_absolute_paths(study: Study) -> Study:
 
 def _check_parties(study: Study) -> None:
     """Read every party's file as its node will, and warn of what weakens the guarantee."""
-    public = study.validation.protection == "public"
-    parties = [(f"site {name}", site, study.training.delta) for name, site in study.sites.items()]
-    parties.append(
-        (
-            f"validator {study.validator.name}",
-            study.validator,
-            0 if public else study.validation.delta,
-        )
-    )
+    parties = {f"site {name}": site for name, site in study.sites.items()}
+    parties[f"validator {study.validator.name}"] = study.validator
     held = [
         (
             title,
             os.path.realpath(party.path or ""),
             set(load_records(study, party, title).row_numbers),
         )
-        for title, party, _ in parties
+        for title, party in parties.items()
     ]
     for (one, file, rows), (other, other_file, other_rows) in itertools.combinations(held, 2):
         if file == other_file and (shared := rows & other_rows):
@@ -60,12 +53,8 @@ def _check_parties(study: Study) -> None:
                 f"{one} and {other} share {len(shared)} rows of {file}. Those patients pay both "
                 "parties' epsilon, and the values will be biased."
             )
-    for title, party, delta in parties:
-        if delta * party.records >= 1:
-            _warn(
-                f"delta {delta:g} is too large for the {party.records} records of {title}: it "
-                "allows some to be exposed outright. Set it well below 1 / records."
-            )
+    for caution in study.cautions():
+        _warn(caution)
 
 
 def _warn(message: str) -> None:

@@ -28,6 +28,8 @@ _USUAL_MISSING = {
     "\\n",
 }
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]+)?", re.IGNORECASE)
+# The typographic minus, and the full-width forms of East Asian keyboards.
+_AS_ASCII = {0x2212: "-"} | {0xFEE0 + ord(char): char for char in "0123456789+-.,"}
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
@@ -98,7 +100,7 @@ def read_numbers(
     other_mark = "," if decimal == "." else "."
 
     def read(cell: str) -> float:
-        text = cell.replace("\N{MINUS SIGN}", "-")
+        text = cell.translate(_AS_ASCII)
         if _NUMBER.fullmatch(text) and other_mark not in text:
             number = float(text.replace(",", "."))
             if math.isfinite(number):

@@ -46,6 +46,7 @@ class Valued:
     sds: Array
     suspicion: Array
     finite: Array
+    count_error: float
 
 
 def serve_site(validator: Node, links: Links, channel: Channel) -> None:
@@ -97,7 +98,9 @@ def request_values(
     scores = Scores.join(parts, keep=len(records.labels))
     # The direction's noise acts along the record's features, and the count's scales the value.
     sds = np.hypot(sd * scores.feature_norms, count_error * scores.products)
-    return Valued(scores.products, sds, scores.suspicion, scores.finite & np.isfinite(sds))
+    return Valued(
+        scores.products, sds, scores.suspicion, scores.finite & np.isfinite(sds), float(count_error)
+    )
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What a site and the validator have in common: records, a folder, and a gate."""
 
 import datetime
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -52,9 +53,13 @@ class Node:
         self.gate.reserve(self.study.digest(), plan, delta=delta, lifetime=self.lifetime)
 
     def note(self, text: str) -> None:
-        """Add to the party's own log, which may name patients and is never sent."""
-        with (self.folder / "node.log").open("a", encoding="utf-8", errors="replace") as log:
-            log.write(f"{datetime.datetime.now(datetime.UTC):%Y-%m-%d %H:%M:%S} {text}\n")
+        """Add to the party's own log, which may name patients and is never sent.
+
+        A log that cannot be written stops nothing, or stopping would show that there was a note.
+        """
+        now = datetime.datetime.now(datetime.UTC)
+        with suppress(OSError), (self.folder / "node.log").open("ab") as log:
+            log.write(f"{now:%Y-%m-%d %H:%M:%S} {text}\n".encode(errors="replace"))
 
     def facts(self) -> dict[str, object]:
         """What every party's own report states."""

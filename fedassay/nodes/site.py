@@ -75,7 +75,10 @@ class Site:
         )
         self._write_values(valued)
         self._write_labels(checkpoints[-1])
-        write_json(node.folder / "summary.json", {"site": self.name, **node.facts()})
+        write_json(
+            node.folder / "summary.json",
+            {"site": self.name, "count_error": valued.count_error, **node.facts()},
+        )
         return {}
 
     def _write_values(self, valued: Valued) -> None:

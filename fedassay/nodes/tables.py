@@ -67,6 +67,9 @@ def read_rows(
     else:
         names, origin = list(header), "[table] columns"
     position = {name: _position(path, names, name, origin) for name in needed}
+    for one, other in itertools.combinations(wanted, 2):
+        if position[one] == position[other]:
+            raise InputError(f"{path}: the study's {one!r} and {other!r} are the same column.")
     tests = [(position[name], test) for name, test in where.items()]
     found: list[tuple[int, dict[str, int], list[int]]] = [(position[n], {}, []) for n in wanted]
     width = max(index for index, name in enumerate(names) if name.strip()) + 1

@@ -1,8 +1,9 @@
 """The validator: turns a trajectory into a noised direction and noised site values."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,17 +12,17 @@ from fedassay.files import write_json
 from fedassay.nodes.contributions import Contributions
 from fedassay.nodes.node import Node
 from fedassay.nodes.releases import validator_plan
-from fedassay.nodes.workers import block_sizes, cut
+from fedassay.nodes.workers import Output, block_sizes, cut
 from fedassay.secure.mechanisms import Noise, noised_count, noised_quantile
 from fedassay.valuation.methods import direction_points
 from fedassay.valuation.metrics import measure
 from fedassay.valuation.models import log_probabilities
 from fedassay.valuation.trajectory import Trajectory, site_weights
 
+# A private quantile far in the tail is erratic, so each clip is a multiple of a lower one. At
+# the quantile itself, clipping moved values by more than the noise that their error bars show.
 CLIP_QUANTILE = 0.85
-# Each clip is a multiple of that quantile, since a private quantile far in the tail is erratic.
-# Site values should add up to the loss drop, so they give up some noise for less bias.
-CLIP_MULTIPLES = {"direction_clip": 1.0, "site_clip": 1.5}
+CLIP_MULTIPLE = 1.5
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,10 @@ class Validator:
         }
         require_layout(request, layout, "The coordinator")
         trajectory = Trajectory.replay(request["start"], request["updates"], site_weights(study))
-        direction, site_values, zeroed = self._release(trajectory)
-        self._write_metrics(trajectory, zeroed)
+        releases = _Releases(self.node, trajectory)
+        direction, site_values = releases.direction(), releases.site_values()
+        if not (self.node.folder / "metrics.json").exists():
+            self._write_metrics(releases)
         # Noise adds sd^2 per entry to a squared length. What is left of it after taking that
         # away is itself uncertain, so the estimate never goes below its own deviation.
         entries, variance = direction["mean"].size, direction["sd"] ** 2
@@ -63,75 +66,113 @@ class Validator:
             "direction_norm": np.array(math.sqrt(squared)),
         }
 
-    def _release(self, trajectory: Trajectory) -> tuple[Arrays, Arrays, int]:
-        node, gate, records = self.node, self.node.gate, self.node.records
-        points = direction_points(node.study, trajectory.checkpoints)
-        contributions = Contributions(node.model, points, trajectory.applied_updates())
-        sizes = block_sizes(len(records.labels), contributions.numbers_per_row)
-        blocks = partial(cut, records.inputs, records.labels, sizes)
-        direction_norms, site_norms, finite = map(
-            np.concatenate, zip(*node.workers(contributions.norms, blocks()), strict=True)
-        )
-
-        def count(noise: Noise) -> Arrays:
-            noised = noised_count(len(records.labels), noise, most=node.party.records)
-            return {"count": np.array(noised), "error": np.array(noise.sd(1) / noised)}
-
-        def clip(name: str, norms: Array, noise: Noise) -> Arrays:
-            if not noise.cost.noise_multiplier:  # Without noise, a clip would only add bias.
-                return {"clip": np.array(math.inf)}
-            quantile = noised_quantile(
-                norms, noise, quantile=CLIP_QUANTILE, count=float(counted["count"])
-            )
-            return {"clip": np.array(CLIP_MULTIPLES[name] * quantile)}
-
-        def mean(total: Array, sensitivity: float, noise: Noise) -> Arrays:
-            return {
-                "mean": noise.add(total, sensitivity=sensitivity) / counted["count"],
-                "sd": np.array(noise.sd(sensitivity) / counted["count"]),
-                "count_error": counted["error"],
-            }
-
-        # The count is asked for by everything that the rest depend on, so a different trajectory
-        # is refused before any of them is computed.
-        whole = digest(trajectory.checkpoints, trajectory.updates)
-        counted = gate.release("count", whole, count)
-        direction_clip, site_clip = (
-            float(gate.release(name, whole, partial(clip, name, norms))["clip"])
-            for name, norms in (("direction_clip", direction_norms), ("site_clip", site_norms))
-        )
-        direction, site_values = (
-            np.zeros(points.shape),
-            np.zeros((len(points) + 1, len(node.study.sites))),
-        )
-        work = partial(contributions.sums, direction_clip=direction_clip, site_clip=site_clip)
-        for block_direction, block_values in node.workers(work, blocks()):
-            direction += block_direction
-            site_values += block_values
-        return (
-            gate.release(
-                "direction",
-                digest(trajectory.checkpoints),
-                partial(mean, direction, direction_clip),
-            ),
-            gate.release("site_values", whole, partial(mean, site_values, site_clip)),
-            int((~finite).sum()),
-        )
-
-    def _write_metrics(self, trajectory: Trajectory, zeroed: int) -> None:
+    def _write_metrics(self, releases: "_Releases") -> None:
         """Exact figures for the validator's own folder."""
         node, records = self.node, self.node.records
         predictions = (
-            log_probabilities(node.model, point, records.inputs) for point in trajectory.checkpoints
+            log_probabilities(node.model, point, records.inputs)
+            for point in releases.trajectory.checkpoints
         )
-        whole = digest(trajectory.checkpoints, trajectory.updates)
         write_json(
             node.folder / "metrics.json",
             {
                 **measure(predictions, records.labels),
                 **node.facts(),
-                "not_finite": zeroed,
-                "noised_count": float(node.gate.repeat("count", whole)["count"]),
-                **{name: float(node.gate.repeat(name, whole)["clip"]) for name in CLIP_MULTIPLES},
+                "not_finite": int((~releases.norms["finite"]).sum()),
+                "noised_count": float(releases.count["count"]),
+                "count_error": float(releases.count["error"]),
+                **releases.clips,
             },
         )
+
+
+@dataclass(frozen=True)
+class _Releases:
+    """The five releases for one trajectory.
+
+    Records are read only from inside a release, so a request that the gate refuses or answers
+    from the ledger touches none.
+    """
+
+    node: Node
+    trajectory: Trajectory
+
+    def direction(self) -> Arrays:
+        # Sites ask for the direction by the checkpoints, since they don't see the updates.
+        return self._mean("direction", digest(self.trajectory.checkpoints), "direction_clip")
+
+    def site_values(self) -> Arrays:
+        return self._mean("site_values", self._request, "site_clip")
+
+    def _mean(self, name: str, request: bytes, clip: str) -> Arrays:
+        count, sensitivity = self.count, self.clips[clip]
+
+        def compute(noise: Noise) -> Arrays:
+            return {
+                "mean": noise.add(self._sums[name], sensitivity=sensitivity) / count["count"],
+                "sd": np.array(noise.sd(sensitivity) / count["count"]),
+                "count_error": count["error"],
+            }
+
+        return self.node.gate.release(name, request, compute)
+
+    @cached_property
+    def count(self) -> Arrays:
+        def compute(noise: Noise) -> Arrays:
+            noised = noised_count(
+                len(self.node.records.labels), noise, most=self.node.party.records
+            )
+            return {"count": np.array(noised), "error": np.array(noise.sd(1) / noised)}
+
+        return self.node.gate.release("count", self._request, compute)
+
+    @cached_property
+    def clips(self) -> dict[str, float]:
+        count = float(self.count["count"])
+
+        def compute(name: str, noise: Noise) -> Arrays:
+            if not noise.cost.noise_multiplier:  # Without noise, a clip would only add bias.
+                return {"clip": np.array(math.inf)}
+            quantile = noised_quantile(self.norms[name], noise, quantile=CLIP_QUANTILE, count=count)
+            return {"clip": np.array(CLIP_MULTIPLE * quantile)}
+
+        return {
+            name: float(self.node.gate.release(name, self._request, partial(compute, name))["clip"])
+            for name in ("direction_clip", "site_clip")
+        }
+
+    @cached_property
+    def norms(self) -> Arrays:
+        """Exact, one entry per patient."""
+        blocks = zip(*self._over_records(self._contributions.norms), strict=True)
+        columns = (np.concatenate(column)[: len(self.node.records.labels)] for column in blocks)
+        return dict(zip(("direction_clip", "site_clip", "finite"), columns, strict=True))
+
+    @cached_property
+    def _sums(self) -> Arrays:
+        """Exact sums of the clipped vectors."""
+        blocks = self._over_records(
+            partial(
+                self._contributions.sums,
+                direction_clip=self.clips["direction_clip"],
+                site_clip=self.clips["site_clip"],
+            )
+        )
+        direction, site_values = next(blocks)
+        for block_direction, block_values in blocks:
+            direction, site_values = direction + block_direction, site_values + block_values
+        return {"direction": direction, "site_values": site_values}
+
+    @cached_property
+    def _request(self) -> bytes:
+        return digest(self.trajectory.checkpoints, self.trajectory.updates)
+
+    @cached_property
+    def _contributions(self) -> Contributions:
+        points = direction_points(self.node.study, self.trajectory.checkpoints)
+        return Contributions(self.node.model, points, self.trajectory.applied_updates())
+
+    def _over_records(self, work: Callable[[Array, Array], Output]) -> Iterator[Output]:
+        node = self.node
+        sizes = block_sizes(node.party.records, self._contributions.numbers_per_row)
+        return node.workers(work, cut(node.records.inputs, node.records.labels, sizes))

@@ -11,6 +11,7 @@ import numpy as np
 import ray
 
 from fedassay.arrays import Array
+from fedassay.valuation.gradients import BLANK
 
 Block = tuple[Array, Array]
 Output = TypeVar("Output")
@@ -56,10 +57,17 @@ def block_sizes(rows: int, numbers_per_row: int) -> list[int]:
 
 
 def cut(inputs: Array, labels: Array, sizes: Iterable[int]) -> Iterator[Block]:
-    """Blocks of these sizes, padded with blank records once the real ones run out."""
+    """Blocks of these sizes, padded with blank records once the real ones run out.
+
+    Parties work through their declared number of rows, so that neither the traffic nor the bulk
+    of the time depends on the true one.
+    """
     start = 0
     for size in sizes:
         block = slice(start, start + size)
         blank = (0, size - len(labels[block]))
-        yield np.pad(inputs[block], (blank, (0, 0))), np.pad(labels[block], blank)
+        yield (
+            np.pad(inputs[block], (blank, (0, 0))),
+            np.pad(labels[block], blank, constant_values=BLANK),
+        )
         start += size

@@ -58,28 +58,40 @@ def coordinator_page(folder: Path) -> None:
 
 def validator_page(folder: Path) -> None:
     metrics = read_json(folder / "metrics.json")
-    _write(folder, "validator.html", metrics, loss_plot=plots.loss_curve(metrics["losses"]))
+    _write(
+        folder,
+        "validator.html",
+        metrics,
+        cautions=readings.validator_cautions(metrics["count_error"]),
+        loss_plot=plots.loss_curve(metrics["losses"]),
+    )
 
 
 def site_page(folder: Path) -> None:
+    summary = read_json(folder / "summary.json")
     table = read_table(folder / "values.csv").join(
         read_table(folder / "labels.csv").drop(columns="id")
     )
     scored = table.dropna(subset="value").assign(
         margin=lambda rows: readings.Z95 * rows["value_sd"]
     )
-    scored["clear"] = (scored["value"].abs() > scored["margin"]) | (scored["margin"] == 0)
+    lost = (scored["value"].abs() <= scored["margin"]) & (scored["margin"] > 0)
+    signs = scored["value"].apply(
+        lambda value: "helped" if value > 0 else "hurt" if value else "no effect"
+    )
+    scored["verdict"] = signs.mask(lost, readings.DROWNED)
     by_label = {str(label): rows["value"].to_numpy() for label, rows in scored.groupby("label")}
     suspects = scored[scored["label"] != scored["predicted"]]
-    drowned = scored[~scored["clear"]]
+    drowned = scored[lost]
     _write(
         folder,
         "site.html",
-        read_json(folder / "summary.json"),
+        summary,
+        cautions=readings.validator_cautions(summary["count_error"]),
         scored=len(scored),
         not_scored=table.loc[table["note"] != "", "note"].value_counts().to_dict(),
-        helpful=int((scored["clear"] & (scored["value"] > 0)).sum()),
-        harmful=int((scored["clear"] & (scored["value"] < 0)).sum()),
+        helpful=int((scored["verdict"] == "helped").sum()),
+        harmful=int((scored["verdict"] == "hurt").sum()),
         drowned=len(drowned),
         drowned_ids=drowned["id"].head(_MOST_DROWNED).tolist(),
         by_label={label: (len(values), values.mean()) for label, values in by_label.items()},

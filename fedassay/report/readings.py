@@ -7,7 +7,8 @@ from typing import Any
 Z95 = 1.96
 DROWNED = "drowned by noise"
 WITHIN_TRAINING_NOISE = "within training noise"
-_LARGE_COUNT_ERROR = 0.1
+# Past this relative error in its count, the validator has had to lower its clips' quantile.
+_LARGE_COUNT_ERROR = 0.035
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,19 @@ def total(summary: dict[str, Any]) -> tuple[float, float]:
     return value, Z95 * math.sqrt(separate + (shared * value) ** 2)
 
 
+def validator_cautions(count_error: float) -> list[str]:
+    if count_error <= _LARGE_COUNT_ERROR:
+        return []
+    return [
+        "The validation set is too small for its epsilon. Its patients had to be clipped hard, so "
+        "values can be off by more than their margins, even in sign. Add validation records or "
+        "raise its epsilon."
+    ]
+
+
 def cautions(summary: dict[str, Any]) -> list[str]:
     """Reasons not to act on the site values."""
-    found = []
-    if summary["validator"]["count_error"] > _LARGE_COUNT_ERROR:
-        found.append(
-            "The validation set is too small for its epsilon: even its size is uncertain by over "
-            "10%, and the error bars are rough. Add validation records or raise its epsilon."
-        )
+    found = validator_cautions(summary["validator"]["count_error"])
     value, margin = total(summary)
     if value <= margin:
         found.append(

@@ -34,13 +34,15 @@ class Gate:
         """Make release `number` of the planned kind `name`, or repeat it.
 
         `request` identifies what was asked by its public content. The same request always gets
-        the same answer, and another request for the same release is refused. An answer is
-        returned only after its charge is on disk, so one lost to a crash was never seen.
+        the same answer, and another request for the same release is refused. The charge comes
+        before any record is read, so a computation that fails is paid for and cannot be tried
+        on other requests. An answer is returned only once it is on disk, so one lost to a crash
+        was never seen and can be drawn again.
         """
         allowance = self.ledger.reservation(self.run).plan.get(name)
         if allowance is None or not 0 <= number < allowance.times:
             raise RefusedError(f"The run's budget does not cover release {name!r} {number}.")
-        if (stored := self.ledger.answer(self.run, name, number, request)) is not None:
+        if (stored := self.ledger.charge(self.run, name, number, request)) is not None:
             return stored
         noise = Noise(
             allowance.cost,
@@ -50,7 +52,7 @@ class Gate:
         answer = compute(noise)
         if allowance.cost.noise_multiplier and noise.steps_taken != allowance.cost.steps:
             raise RefusedError(f"Release {name!r} did not draw the noise that it was charged for.")
-        return self.ledger.charge(self.run, name, number, request, answer)
+        return self.ledger.store(self.run, name, number, request, answer)
 
     def repeat(self, name: str, request: bytes, *, number: int = 0) -> Arrays:
         """The answer of a release already made. It costs nothing."""

@@ -25,7 +25,7 @@ _SCHEMA = (
         time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP)""",
     """CREATE TABLE releases (
         run TEXT NOT NULL REFERENCES runs, name TEXT NOT NULL, number INTEGER NOT NULL,
-        request BLOB NOT NULL, answer BLOB NOT NULL,
+        request BLOB NOT NULL, answer BLOB,
         time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP,
         PRIMARY KEY (run, name, number))""",
     f"PRAGMA user_version = {FORMAT}",
@@ -126,8 +126,17 @@ class Ledger:
         with self._transaction() as database:
             return _answer(database, run, name, number, request)
 
-    def charge(self, run: str, name: str, number: int, request: bytes, answer: Arrays) -> Arrays:
-        """Store an answer and return the stored one, which is another's if that came first."""
+    def charge(self, run: str, name: str, number: int, request: bytes) -> Arrays | None:
+        """Charge a release and bind it to `request`, once. Returns its answer if it has one."""
+        with self._transaction() as database:
+            database.execute(
+                "INSERT OR IGNORE INTO releases (run, name, number, request) VALUES (?,?,?,?)",
+                (run, name, number, request),
+            )
+            return _answer(database, run, name, number, request)
+
+    def store(self, run: str, name: str, number: int, request: bytes, answer: Arrays) -> Arrays:
+        """Store a charged release's answer and return it, or another that was stored first."""
         content = safetensors.numpy.save(
             {key: array.copy(order="C") for key, array in answer.items()}
         )
@@ -135,13 +144,13 @@ class Ledger:
             if (earlier := _answer(database, run, name, number, request)) is not None:
                 return earlier
             database.execute(
-                "INSERT INTO releases (run, name, number, request, answer) VALUES (?,?,?,?,?)",
-                (run, name, number, request, content),
+                "UPDATE releases SET answer = ? WHERE run = ? AND name = ? AND number = ?",
+                (content, run, name, number),
             )
         return safetensors.numpy.load(content)
 
     def charged(self, run: str) -> list[str]:
-        """The name of each release made in the run, in order."""
+        """The name of each release charged in the run, in order."""
         with self._transaction() as database:
             rows = database.execute(
                 "SELECT name FROM releases WHERE run = ? ORDER BY rowid", (run,)
@@ -169,4 +178,4 @@ def _answer(
         return None
     if row[0] != request:
         raise RefusedError(f"Release {name!r} {number} was already made for a different request.")
-    return safetensors.numpy.load(row[1])
+    return None if row[1] is None else safetensors.numpy.load(row[1])

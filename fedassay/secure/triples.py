@@ -22,7 +22,7 @@ from fedassay.secure.channel import Channel
 from fedassay.secure.randomness import KEY_BYTES, Stream
 
 SITE, VALIDATOR = 0, 1
-_LARGEST_MATRIX = 1 << 28
+_LARGEST_MATRIX = 1 << 24
 _REQUEST_WORDS = 8  # The session in four words, then the site, the block, its rows and its width.
 
 Triple = tuple[Array, Array, Array]

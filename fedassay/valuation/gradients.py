@@ -11,6 +11,9 @@ from torch import Tensor, nn
 
 from fedassay.valuation.models import unflatten
 
+BLANK = -100
+"""The label of a padding row, whose loss and gradient are zero."""
+
 # Past this size a factor counts as not finite. Below it, no product of two factors overflows,
 # and no factor small enough to underflow in a norm can be multiplied back into significance.
 _LARGEST_FACTOR = 1e15
@@ -87,7 +90,7 @@ def record_gradients(
                 flow = output
             else:
                 flow = module(flow)
-        losses = nn.functional.cross_entropy(flow, labels, reduction="none")
+        losses = nn.functional.cross_entropy(flow, labels, reduction="none", ignore_index=BLANK)
         deltas = torch.autograd.grad(losses.sum(), [output for _, _, output in seen])
     layers = [
         _Layer(name, given, delta) for (name, given, _), delta in zip(seen, deltas, strict=True)

@@ -7,6 +7,7 @@ points at which the site took its steps in round t: for a quadratic loss, the gr
 exactly the mean of the gradients that it applied.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -78,7 +79,8 @@ class Features:
             if self.self_influence:
                 suspicion += self.weight * gradients.norms**2
             else:
-                suspicion += gradients.losses / len(self.centres)
+                # Round t has weight in proportion to t: an early model knows little of any label.
+                suspicion += gradients.losses * (index + 1) / math.comb(len(self.centres) + 1, 2)
             if direction is None:
                 products.append(features.dense())
             else:

@@ -1,0 +1,194 @@
+"""The installed command, with the real Flower engine, Ray, Opacus and CrypTen."""
+
+import os
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from hatchling.builders.wheel import WheelBuilder
+from support import all_records, set_cell
+
+import fedassay
+from fedassay.federation.in_process import run_in_process
+
+COMMAND = str(Path(sys.executable).with_name("fedassay"))
+
+
+def run(*arguments, before=(), **options):
+    command = [*before, COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+
+
+def study_file(study):
+    return study.validator.path.with_name("study.toml")
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def survivors(monkeypatch):
+    """Lists the live processes that this test started, which inherit a mark."""
+    mark = secrets.token_hex(8)
+    monkeypatch.setenv("TEST_MARK", mark)
+    monkeypatch.setenv("SPT_NOENV", "1")  # Or Ray's process titles overwrite the environment.
+
+    def found():
+        return [
+            p
+            for p in psutil.process_iter(["environ"])
+            if (p.info["environ"] or {}).get("TEST_MARK") == mark
+        ]
+
+    return found
+
+
+def test_the_demo_runs_from_a_wheel_and_finds_what_was_planted(tmp_path, survivors):
+    (wheel,) = WheelBuilder(str(Path(__file__).parents[2])).build(
+        directory=str(tmp_path), versions=["standard"]
+    )
+    shutil.unpack_archive(wheel, tmp_path / "installed", "zip")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
+    done = run("demo", "--seed", 0, cwd=tmp_path, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert not survivors()
+    assert "Training" in done.stderr
+    assert "not private" in done.stderr
+    assert "synthetic" in done.stdout
+    assert re.search(r"island .* helped; ranks 1 of 5", done.stdout)
+    assert int(re.search(r"(\d+) of its top 100 suspects", done.stdout)[1]) > 85
+    values = fedassay.Result(tmp_path / "fedassay-demo").sites.set_index("site").value
+    assert set(values[values < 0].index) == {"east", "west"}
+    reports = re.findall(r"\S+report.html", done.stdout)
+    assert len(reports) == 7
+    assert all("Synthetic data" in (tmp_path / report).read_text() for report in reports)
+
+
+def test_the_engine_gives_the_same_values_as_direct_calls(study, tmp_path, survivors):
+    direct = all_records(run_in_process(study, tmp_path / "run", seed=3))
+    (tmp_path / "run" / "mine.txt").write_text("kept")
+    before, tasks = dict(os.environ), set()
+
+    def progress(stage, done, total):
+        if stage == "Valuing records":
+            logs = [
+                Path(p.cwd()) for p in survivors() if "fedassay.federation.engine" in p.cmdline()
+            ]
+            tasks.update(
+                path.read_text() for path in logs[0].glob("session_latest/logs/worker-*.out")
+            )
+
+    result = fedassay.simulate(
+        study, out=tmp_path / "run", seed=3, overwrite=True, progress=progress
+    )
+    np.testing.assert_allclose(
+        all_records(result).value, direct.value, atol=1e-5 * direct.value.std()
+    )
+    assert any(":task_name:_task" in log for log in tasks)
+    assert any(":actor_name:ClientAppActor" in log for log in tasks)
+    assert not survivors()
+    assert dict(os.environ) == before
+    assert (tmp_path / "run" / "mine.txt").read_text() == "kept"
+    for name in ("summary.json", "sites.csv", "report.html", "model.safetensors", "trajectory"):
+        assert (result.out / "coordinator" / name).exists()
+    with pytest.raises(fedassay.InputError, match="no site 'nowhere'"):
+        result.records("nowhere")
+
+
+def test_a_run_touches_only_loopback(study, tmp_path):
+    isolated = [
+        "unshare",
+        "--net",
+        "--map-root-user",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
+    ]
+    if not all(map(shutil.which, ("unshare", "ip", "strace"))) or subprocess.call(
+        [*isolated, "strace", "-o", os.devnull, "true"]
+    ):
+        pytest.skip("needs strace and a network namespace of its own")
+    trace = tmp_path / "trace"
+    tracing = ["strace", "-f", "--seccomp-bpf", "-o", trace, "-e", "connect,bind,sendto,sendmmsg"]
+    done = run(
+        "simulate", study_file(study), "--out", tmp_path / "run", before=[*isolated, *tracing]
+    )
+    assert done.returncode == 0, done.stderr
+    calls = trace.read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', calls))
+    assert "127.0.0.1" in addresses
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert "htons(53)" not in calls
+
+
+@pytest.mark.parametrize(
+    ("ending", "stage"), [(signal.SIGINT, "Training"), (signal.SIGKILL, "Starting")]
+)
+def test_stopping_leaves_no_process_or_key_behind(study, tmp_path, survivors, ending, stage):
+    path = study_file(study)
+    path.write_text(path.read_text().replace("rounds = 4", "rounds = 500\nsample_rate = 1"))
+    command = [COMMAND, "simulate", path, "--out", tmp_path / "run"]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as job:
+        assert any(line.startswith(stage) for line in job.stderr)
+        while not (raylets := [p for p in survivors() if p.name() == "raylet"]):
+            assert job.poll() is None
+        scratch, started = Path(raylets[0].cwd()), survivors()
+        os.killpg(job.pid, ending)
+        rest = job.communicate(timeout=60)[1]
+    if ending == signal.SIGKILL:  # Then nothing is left to wait for the engine.
+        psutil.wait_procs(started, timeout=30)
+    else:
+        assert (job.returncode, "Interrupted" in rest, "Traceback" in rest) == (1, True, False)
+    assert not survivors()
+    assert not scratch.exists()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda study: study_file(study).unlink(), "study.toml: no such file"),
+        (lambda study: study_file(study).write_text("nam = 1"), "Did you mean 'name'"),
+        (lambda study: study.sites["little"].path.unlink(), "little.csv: no such file"),
+        (lambda study: set_cell(study.validator, 400, "age", "x"), "judge.csv, row 400"),
+    ],
+)
+def test_bad_input_gets_status_2_and_one_line_and_writes_nothing(study, tmp_path, spoil, cause):
+    spoil(study)
+    done = run("simulate", study_file(study), "--out", tmp_path / "run")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert cause in done.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_nothing_is_overwritten_unasked_or_for_a_run_that_cannot_start(study, tmp_path):
+    run_in_process(study, tmp_path / "run")
+    (tmp_path / "other" / "sites").mkdir(parents=True)
+    set_cell(study.validator, 1, "age", "x")
+    before, simulate = snapshot(tmp_path), ("simulate", study_file(study), "--out")
+    for arguments, cause in [
+        ((*simulate, tmp_path / "run"), "not empty"),
+        (("demo", "--out", tmp_path / "run"), "not empty"),
+        ((*simulate, tmp_path / "run", "--overwrite"), "not a number"),
+        ((*simulate, tmp_path / "other", "--overwrite"), "not part of a fedassay run"),
+        ((*simulate, study_file(study)), "is a file"),
+    ]:
+        done = run(*arguments)
+        assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
+    assert snapshot(tmp_path) == before
+
+
+def test_help_loads_nothing_heavy():
+    done = run("--help", before=[sys.executable, "-X", "importtime"])
+    assert "simulate" in done.stdout
+    assert not re.search(r"\| +(torch|numpy|pandas|pydantic|ray|flwr)$", done.stderr, re.MULTILINE)

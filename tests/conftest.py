@@ -1,0 +1,37 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from fedassay.federation.embedded_ray import silent_environment
+
+# Before any test imports Flower or Ray.
+_home = tempfile.TemporaryDirectory()
+os.environ.update(silent_environment({}, Path(_home.name)), OMP_NUM_THREADS="1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def study(tmp_path):
+    from support import small_study
+
+    return small_study(tmp_path / "input")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "studies").is_dir():
+        pytest.skip("needs the public data sets and their studies in ../shared")
+    return folder

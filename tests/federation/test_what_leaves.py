@@ -1,0 +1,244 @@
+"""Records every message that leaves a party, and holds each to the privacy rule:
+
+Whatever leaves a party is a public constant, a charged noisy release, or an MPC share.
+"""
+
+import sqlite3
+from collections import defaultdict
+from contextlib import closing
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from flwr.app import Message
+from support import changed, edit_rows, looks_uniform, patients, with_node
+
+from fedassay import FedassayError, RefusedError
+from fedassay.federation.in_process import DirectGrid, run_in_process
+from fedassay.federation.messages import pack, unpack
+from fedassay.nodes.site import Site
+from fedassay.secure import fixed_point
+from fedassay.secure.channel import Channel
+from fedassay.secure.gate import Gate
+from fedassay.secure.mechanisms import Noise
+
+
+def stored(folder):
+    """The answers in a party's ledger at this moment, by release."""
+    with closing(sqlite3.connect(folder / "ledger.sqlite")) as database:
+        rows = database.execute("SELECT name, number, answer FROM releases").fetchall()
+    return {(name, number): safetensors.numpy.load(answer) for name, number, answer in rows}
+
+
+def record(study, out):
+    """Flower replies as (party, type, arrays, ledger then), and TLS frames by connection."""
+    replies, frames, send = [], defaultdict(list), Channel.send
+
+    class Recording(DirectGrid):
+        def deliver(self, message):
+            reply, node = (
+                super().deliver(message),
+                self.parties[message.metadata.dst_node_id - 1].node,
+            )
+            assert set(reply.content) == {"arrays", "header"}
+            assert dict(reply.content["header"]) == {"study": study.digest()}
+            arrays = unpack(reply, study.digest(), "")
+            replies.append((node.title, message.metadata.message_type, arrays, stored(node.folder)))
+            return reply
+
+    def recording_send(channel, array):
+        frames[channel].append(array.copy())
+        send(channel, array)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Channel, "send", recording_send)
+        run_in_process(study, out, grid=Recording)
+    return replies, [(channel.peer, sent) for channel, sent in frames.items()]
+
+
+def outline(replies, frames):
+    """What must not depend on any record: who sent what to whom, in which sizes."""
+    return (
+        [
+            (party, kind, {name: array.shape for name, array in arrays.items()})
+            for party, kind, arrays, _ in replies
+        ],
+        sorted((peer, [array.nbytes for array in sent]) for peer, sent in frames),
+    )
+
+
+def public_replies(replies):
+    return [arrays for _, kind, arrays, _ in replies if kind in ("query.join", "query.spent")]
+
+
+@pytest.mark.parametrize("protection", ["mpc", "noise"])
+def test_every_message_is_public_or_a_charged_release_or_a_share(study, tmp_path, protection):
+    study = changed(study, validation={"protection": protection})
+    replies, frames = record(study, tmp_path / "run")
+    for seed, party in enumerate((study.validator, *study.sites.values())):
+        edit_rows(party, lambda _, seed=seed: patients("other", 20 + seed, 50 + seed))
+    other_replies, other_frames = record(study, tmp_path / "other")
+    assert outline(replies, frames) == outline(other_replies, other_frames)
+    assert public_replies(replies) == public_replies(other_replies)
+
+    for _, kind, arrays, ledger in replies:
+        if kind == "train":
+            assert list(arrays) == ["update"]
+            assert np.array_equal(arrays["update"], ledger[max(ledger)]["update"])
+        elif kind == "query.validate":
+            release, direction = ledger["site_values", 0], ledger["direction", 0]
+            assert np.array_equal(arrays.pop("site_values"), release["mean"])
+            size, variance = direction["mean"].size, direction["sd"] ** 2
+            squared = max(
+                (direction["mean"] ** 2).sum() - size * variance, (2 * size) ** 0.5 * variance
+            )
+            assert arrays.pop("direction_norm") == pytest.approx(squared**0.5)
+            assert arrays == {"sd": release["sd"], "count_error": release["count_error"]}
+        else:
+            assert kind in ("query.join", "query.spent") or not arrays
+
+    (unit,) = fixed_point.encode(direction["mean"].reshape(1, -1))[1]
+    shares, greetings = defaultdict(list), set()
+    for peer, sent in frames:
+        if peer == "the validator":
+            greetings.add(sent[0].tobytes())
+            shares[peer] += sent[1:]
+        elif peer == "the dealer":
+            *requests, farewell = sent
+            assert not farewell.any()
+            assert {tuple(r[4:]) for r in requests} <= {(0, 1, 260, size), (1, 1, 130, size)}
+        elif sent[0].dtype == bool:  # The validator to a site. The rest is from the dealer.
+            assert sent[1].tolist() == [direction["sd"], direction["count_error"], unit]
+            if protection == "noise":
+                assert np.array_equal(sent[2:], [direction["mean"]])
+            else:
+                shares[peer] += sent[2:]
+    assert len(greetings) == 1
+    assert any(shares.values()) == (protection == "mpc")
+    for sent in filter(None, shares.values()):
+        assert looks_uniform(np.concatenate([frame.ravel() for frame in sent]))
+        assert all((abs(frame) > 2**40).mean() > 0.7 for frame in sent)
+
+
+def test_each_release_adds_the_noise_that_its_ledger_entry_claims(study, tmp_path, monkeypatch):
+    sensitivities, add, release = defaultdict(list), Noise.add, Gate.release
+    current = []
+
+    def watched_release(gate, name, *arguments, **options):
+        current.append(name)
+        return release(gate, name, *arguments, **options)
+
+    def watched_add(noise, total, *, sensitivity):
+        noised = add(noise, total, sensitivity=sensitivity)
+        sensitivities[current[-1]].append((sensitivity, noise.cost.noise_multiplier, noised))
+        return noised
+
+    monkeypatch.setattr(Gate, "release", watched_release)
+    monkeypatch.setattr(Noise, "add", watched_add)
+    result = run_in_process(study, tmp_path / "run", seed=0)
+    ledger = stored(result.out / "validator")
+    assert [entry[0] for entry in sensitivities.pop("update")] == [study.training.clip] * 24
+    count = ledger["count", 0]["count"]
+    assert count != 400
+    for name, clip in (("direction", "direction_clip"), ("site_values", "site_clip")):
+        ((sensitivity, _, noised),) = sensitivities[name]
+        assert sensitivity == ledger[clip, 0]["clip"]
+        assert np.array_equal(ledger[name, 0]["mean"], noised / count)
+    # One Gaussian release at epsilon 4 and delta 1e-5 needs a multiplier of 1.0812.
+    mu = sum(entry[1] ** -2 for entries in sensitivities.values() for entry in entries) ** 0.5
+    assert 1.0812 <= 1 / mu < 1.09
+
+
+def test_an_error_that_names_a_patient_stays_at_the_site(study, tmp_path, monkeypatch):
+    def fail(site, request):
+        raise ValueError(f"cannot score {site.node.records.ids[3]}")
+
+    monkeypatch.setattr(Site, "score", fail)
+    with pytest.raises(FedassayError, match="Site big failed to score") as failure:
+        run_in_process(study, tmp_path / "run")
+    assert "PATIENT" not in str(failure.value)
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    holders = {
+        path.relative_to(tmp_path).as_posix() for path in files if b"PATIENT" in path.read_bytes()
+    }
+    assert holders == {"run/sites/big/node.log", "run/sites/little/node.log"}
+
+
+def altering(kind, alter, *, after_honest=False):
+    """A coordinator that changes its requests of one type."""
+
+    class Altering(DirectGrid):
+        def deliver(self, message):
+            if message.metadata.message_type == kind:
+                if after_honest:
+                    super().deliver(message)
+                digest = self.parties[0].node.study.digest()
+                arrays = {name: array.copy() for name, array in unpack(message, digest, "").items()}
+                alter(arrays)
+                message.content = pack(arrays, digest)
+            return super().deliver(message)
+
+    return Altering
+
+
+def nudge(name, index=...):
+    def alter(arrays):
+        arrays[name][index] += 1
+
+    return alter
+
+
+@pytest.mark.parametrize(
+    ("grid", "cause"),
+    [
+        (altering("train", nudge("checkpoint"), after_honest=True), "different request"),
+        (altering("train", lambda arrays: arrays.update(round=np.array(4))), "does not cover"),
+        (altering("query.validate", nudge("updates"), after_honest=True), "different request"),
+        (altering("query.score", nudge("checkpoints", 1)), "different request"),
+        (altering("query.score", nudge("checkpoints", -1)), "holds no direction"),
+    ],
+)
+def test_a_coordinator_that_asks_for_more_is_refused(study, tmp_path, grid, cause):
+    with pytest.raises(RefusedError, match=cause):
+        run_in_process(study, tmp_path / "run", grid=grid)
+    assert not list((tmp_path / "run").rglob("values.csv"))
+
+
+def test_asking_again_gets_the_same_answer(study, tmp_path):
+    kinds = set()
+
+    class Repeating(DirectGrid):
+        def deliver(self, message: Message):
+            first, second = (DirectGrid.deliver(self, message) for _ in range(2))
+            np.testing.assert_equal(*(unpack(each, study.digest(), "") for each in (first, second)))
+            kinds.add(message.metadata.message_type)
+            return second
+
+    assert (
+        run_in_process(study, tmp_path / "run", grid=Repeating).summary["sites"]["big"]["epsilon"]
+        <= 4
+    )
+    assert len(kinds) == 5
+
+
+def test_the_validator_reads_its_declared_rows_once_however_often_it_is_asked(study, tmp_path):
+    rows = []
+
+    def counting(work, blocks):
+        for inputs, labels in blocks:
+            rows.append(len(labels))
+            yield work(inputs, labels)
+
+    class Probing(DirectGrid):
+        def deliver(self, message):
+            self.parties[-1] = with_node(self.parties[-1], workers=counting)
+            reply = super().deliver(message)
+            if message.metadata.message_type == "query.validate":
+                assert not super().deliver(message).has_error()
+                request = unpack(message, study.digest(), "")
+                message.content = pack(request | {"start": request["start"] + 1}, study.digest())
+                assert super().deliver(message).has_error()
+            return reply
+
+    run_in_process(study, tmp_path / "run", grid=Probing)
+    assert rows == [420, 420]

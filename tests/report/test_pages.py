@@ -1,0 +1,73 @@
+import re
+import shutil
+
+import pytest
+from support import changed, edit_rows, small_study
+
+from fedassay.federation.folders import Folders
+from fedassay.federation.in_process import run_in_process
+from fedassay.report import pages, readings
+
+
+def reported(study, out, seed):
+    result = run_in_process(study, out, seed=seed)
+    pages.write_reports(Folders(out))
+    return result, {path.parent.name: path.read_text() for path in out.rglob("report.html")}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pages")
+    study = small_study(folder / "input")
+    edit_rows(study.sites["big"], lambda rows: rows.assign(id="<script>" + rows.id))
+    return reported(study, folder / "run", seed=0)
+
+
+def test_every_page_stands_alone_and_says_that_a_seeded_run_is_not_private(run):
+    assert set(run[1]) == {"coordinator", "validator", "big", "little"}
+    for page in run[1].values():
+        assert "This run is not private" in page
+        assert "Who learned what" in page
+        assert "<script" not in page
+        assert set(re.findall(r'(?:src|href)="([^:"]*)', page)) == {"data"}
+
+
+def test_a_page_shows_its_own_partys_secrets_only(run):
+    result, page = run
+    rows = result.records("little")
+    for column, pick in (("value", "idxmax"), ("value", "idxmin"), ("suspicion", "idxmax")):
+        assert f"<td>{rows.id[getattr(rows[column], pick)()]}</td>" in page["little"]
+    assert "PATIENT-big" not in page["little"]
+    assert "PATIENT" not in page["coordinator"] + page["validator"]
+
+
+def test_the_coordinators_page_needs_only_its_own_folder(run, tmp_path):
+    folder = shutil.copytree(run[0].out / "coordinator", tmp_path / "alone")
+    pages.coordinator_page(folder)
+    assert (folder / "report.html").read_text() == run[1]["coordinator"]
+
+
+def test_heavy_noise_is_called_out(study, tmp_path):
+    _, page = reported(changed(study, validation={"epsilon": 0.01}), tmp_path / "run", seed=0)
+    assert re.search("drowned the value of (big, little|little, big)", page["coordinator"])
+    assert "The noise has drowned 110 of 110" in page["little"]
+    assert page["little"].count(">drowned by noise<") == 20
+    assert all("too small for its epsilon" in text for text in page.values())
+
+
+def test_a_loose_delta_is_on_every_page(study, tmp_path):
+    _, page = reported(changed(study, training={"delta": 0.01}), tmp_path / "run", seed=0)
+    assert all("training delta of 0.01 is too large" in text for text in page.values())
+
+
+def test_a_public_validation_set_is_not_called_protected(study, tmp_path):
+    _, page = reported(changed(study, validation={"protection": "public"}), tmp_path / "run", None)
+    assert "no guarantee, as the study declares them public" in page["coordinator"]
+    assert not any("not private" in text or "dealer" in text for text in page.values())
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "shown"), [(3.99101, "3.992"), (0.5, "0.5"), (None, "no limit")]
+)
+def test_epsilon_is_never_rounded_down(epsilon, shown):
+    assert readings.spent(epsilon) == shown

@@ -1,0 +1,126 @@
+"""A small study, and references written with plain autograd."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.stats import chisquare
+
+from fedassay import load_study
+from fedassay.study import parse_study
+
+STUDY = """\
+name = "small"
+
+[table]
+id = "id"
+
+[label]
+column = "outcome"
+classes = ["well", "ill"]
+missing = ["unknown"]
+
+[features]
+age = { range = [0, 100] }
+dose = { range = [-4, 4], missing = [-99] }
+ward = { levels = ["a", "b", "c"] }
+
+[training]
+rounds = 4
+local_steps = 3
+
+[validation]
+epsilon = 4.0
+
+[validator]
+name = "judge"
+records = 420
+path = "judge.csv"
+
+[sites.big]
+records = 260
+path = "big.csv"
+
+[sites.little]
+records = 130
+path = "little.csv"
+"""
+
+
+def patients(name, count, seed):
+    generator = np.random.default_rng(seed)
+    age, dose = generator.integers(0, 101, count), generator.uniform(-4, 4, count).round(2)
+    ill = (age - 50) / 15 + dose / 2 > generator.logistic(size=count)
+    return pd.DataFrame(
+        {
+            "id": [f"PATIENT-{name}-{number:03d}" for number in range(count)],
+            "age": age,
+            "dose": dose,
+            "ward": generator.choice(list("abc"), count),
+            "outcome": np.where(ill, "ill", "well"),
+        }
+    )
+
+
+def small_study(folder):
+    folder.mkdir(parents=True)
+    for seed, (name, count) in enumerate({"judge": 400, "big": 240, "little": 110}.items()):
+        patients(name, count, seed).to_csv(folder / f"{name}.csv", index=False)
+    (folder / "study.toml").write_text(STUDY)
+    return load_study(folder / "study.toml")
+
+
+def changed(study, **tables):
+    given = study.model_dump()
+    return parse_study(given | {name: given[name] | keys for name, keys in tables.items()})
+
+
+def edit_rows(party, edit):
+    """Rewrite a party's file. `edit` changes a frame of text in place, or returns a new one."""
+    rows = pd.read_csv(party.path, dtype=str, keep_default_na=False)
+    edited = edit(rows)
+    (rows if edited is None else edited).to_csv(party.path, index=False)
+
+
+def set_cell(party, row, column, text):
+    def edit(rows):
+        rows.loc[row - 1, column] = text
+
+    edit_rows(party, edit)
+
+
+def metrics(result):
+    return json.loads((result.out / "validator" / "metrics.json").read_text())
+
+
+def all_records(result):
+    return pd.concat(map(result.records, result.summary["sites"]), ignore_index=True)
+
+
+def with_node(party, **changes):
+    return dataclasses.replace(party, node=dataclasses.replace(party.node, **changes))
+
+
+def autograd(model, point, inputs, labels):
+    """Gradients and losses, one record at a time, in float64."""
+    model = model.double()
+    torch.nn.utils.vector_to_parameters(torch.tensor(point).double(), model.parameters())
+    gradients, losses = [], []
+    for row, label in zip(torch.tensor(inputs).double(), torch.tensor(labels), strict=True):
+        loss = torch.nn.functional.cross_entropy(model(row[None]), label[None])
+        parts = torch.autograd.grad(loss, list(model.parameters()))
+        gradients.append(torch.cat([part.flatten() for part in parts]).numpy())
+        losses.append(loss.item())
+    return np.array(gradients), np.array(losses)
+
+
+def clipped(gradients, clip):
+    return gradients * np.minimum(1, clip / np.linalg.norm(gradients, axis=1, keepdims=True))
+
+
+def looks_uniform(words):
+    """Whether each of the eight bytes of these 64-bit words passes a chi-square test."""
+    octets = np.ascontiguousarray(words).reshape(-1).view(np.uint8).reshape(-1, 8)
+    return all(chisquare(np.bincount(column, minlength=256)).pvalue > 1e-9 for column in octets.T)

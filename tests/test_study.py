@@ -1,0 +1,90 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import STUDY, changed
+
+from fedassay import InputError, load_study
+from fedassay.files import read_study, write_study
+
+
+@pytest.fixture
+def load(tmp_path):
+    def loaded(text, encoding="utf-8"):
+        (tmp_path / "study.toml").write_text(text, encoding=encoding)
+        return load_study(tmp_path / "study.toml")
+
+    return loaded
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("rounds", "runds", "training: unknown key 'runds'. Did you mean 'rounds'"),
+        ("[training]", "[trainng]", "unknown key 'trainng'. Did you mean 'training'"),
+        (
+            "records = 260",
+            "record = 260",
+            "sites.big: unknown key 'record'. Did you mean 'records'",
+        ),
+        ("rounds", "zzz", "The keys here are rounds"),
+        ("records = 260", "", "sites.big.records: this key is required"),
+        ("records = 260", "records = 0", "sites.big.records: must be greater than 0"),
+        ("records = 260", "records = true", "sites.big.records: must be a valid integer"),
+        ("epsilon = 4.0", "epsilon = 0", "validation.epsilon: must be positive"),
+        ("epsilon = 4.0", "epsilon = -inf", "must be positive"),
+        ("epsilon = 4.0", "epsilon = nan", "must be positive"),
+        ("epsilon = 4.0", "epsilon = 1e-9", "must lie between"),
+        ("epsilon = 4.0", "delta = 1", "validation.delta: must be less than 1"),
+        ("epsilon = 4.0", 'protection = "none"', "'mpc', 'noise' or 'public'"),
+        ("[0, 100]", "[100, 0]", "features.age: `range` must be"),
+        ("[0, 100]", "[0, inf]", "features.age.range: must be a finite number"),
+        ("range = [0, 100]", "", "either `range`"),
+        ('"b", "c"', '"a"', "level 'a' is given more than once"),
+        ('["unknown"]', '["ill"]', "label 'ill' is given more than once"),
+        ('"well", "ill"', '"ill"', "at least two classes"),
+        ("age =", "outcome =", "cannot also be a feature"),
+        ("sites.big", 'sites."../x"', "cannot name a site's folder"),
+        ("sites.big", "sites.LITTLE", "site 'little' is given more than once"),
+        ('id = "id"', 'patient = "who"', "guarantee is per row"),
+        ("[training]", "[model]\nhidden = [3]\n[training]", "applies only to"),
+        ("[training]", '[valuation]\nmethod = "tracin"\norder = 2\n[training]', "first order"),
+        ('"big.csv"', r'"C:\data\big.csv"', "not valid TOML.*single quotes"),
+    ],
+)
+def test_a_wrong_study_names_the_file_and_the_key(load, old, new, cause):
+    with pytest.raises(InputError, match=f"study.toml: .*{cause}"):
+        load(STUDY.replace(old, new))
+
+
+@given(
+    line=st.integers(0, 40),
+    value=st.sampled_from(["[]", "{}", "[[1]]", "-1", '""', "1979-05-27", "{a = 1}", "nan"]),
+)
+def test_any_value_for_any_key_is_taken_or_gets_an_input_error(load, line, value):
+    lines = STUDY.splitlines()
+    keyed = [index for index, text in enumerate(lines) if " = " in text]
+    index = keyed[line % len(keyed)]
+    lines[index] = f"{lines[index].split(' = ')[0]} = {value}"
+    try:
+        outcome = load("\n".join(lines)).digest()
+    except InputError as error:
+        outcome = "study.toml" in str(error)
+    assert outcome
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_study_saved_on_windows(load, tmp_path, encoding):
+    text = "# Z\xfcrich\n" + STUDY.replace('"big.csv"', r"'data\big.csv'")
+    study = load(text.replace("\n", "\r\n"), encoding)
+    assert study.sites["big"].path == tmp_path / "data" / "big.csv"
+    assert study.digest() == load(STUDY).digest()
+
+
+def test_the_stored_study_is_the_public_one(study, tmp_path):
+    study = changed(study, training={"epsilon": math.inf})
+    write_study(tmp_path, study)
+    assert ".csv" not in (tmp_path / "study.json").read_text()
+    assert read_study(tmp_path).digest() == study.digest()
+    assert study.digest() != changed(study, training={"epsilon": 4}).digest()
