@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fedassay.api import simulate
     from fedassay.federation.results import Result
     from fedassay.study import Study, load_study
+    from fedassay.valuation.local import value_records
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "StudyWarning",
     "load_study",
     "simulate",
+    "value_records",
 ]
 
 _HOMES = {
@@ -33,6 +35,7 @@ _HOMES = {
     "Study": "study",
     "load_study": "study",
     "simulate": "api",
+    "value_records": "valuation.local",
 }
 
 

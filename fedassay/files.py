@@ -1,13 +1,14 @@
 """Writing files whole or not at all, and reading stored formats by version."""
 
+import codecs
 import csv
-import io
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from fedassay.errors import InputError
 from fedassay.study import Study, parse_study
@@ -15,14 +16,20 @@ from fedassay.study import Study, parse_study
 FORMAT = 1
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
     """Replace `path` in one step, so that a crash leaves the old file or the new one."""
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
-        file.write(content)
+        yield file
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with _replacing(path) as file:
+        file.write(content)
 
 
 def write_json(path: Path, content: Mapping[str, object]) -> None:
@@ -57,11 +64,11 @@ def read_study(folder: Path) -> Study:
 
 def write_csv(path: Path, columns: Mapping[str, Iterable[object]]) -> None:
     """Write UTF-8 columns, with NaN as an empty cell."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows(map(_finite, row) for row in zip(*columns.values(), strict=True))
-    write_bytes(path, text.getvalue().encode())
+    with _replacing(path) as file:
+        writer = csv.writer(codecs.getwriter("utf-8")(file), lineterminator="\n")
+        writer.writerow(columns)
+        rows = zip(*columns.values(), strict=True)
+        writer.writerows([cell if cell == cell else "" for cell in row] for row in rows)
 
 
 def _finite(value: object) -> object:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fedassay.federation.embedded_ray import silent_environment
+from fedassay.nodes.embedded_ray import silent_environment
 
 # Before any test imports Flower or Ray.
 _home = tempfile.TemporaryDirectory()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import tomllib
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import torch
 from scipy.stats import chisquare
 
 from fedassay import load_study
+from fedassay.sizing import parameter_count
 from fedassay.study import parse_study
 
 STUDY = """\
@@ -75,6 +77,45 @@ def small_study(folder):
 def changed(study, **tables):
     given = study.model_dump()
     return parse_study(given | {name: given[name] | keys for name, keys in tables.items()})
+
+
+_TABLE = parse_study(tomllib.loads(STUDY))
+_LABEL = {"column": "labels", "classes": [0, 1, 2], "missing": []}
+_IMAGES = {
+    "features": {"images": {"shape": [8, 10, 3], "range": [0, 255]}},
+    "label": _LABEL,
+    "table": {},
+    "model": {"kind": "cnn", "channels": [12, 48, 32], "hidden": [6]},
+}
+SETTINGS = {
+    "mlp": changed(_TABLE, label=_LABEL, model={"kind": "mlp", "hidden": [4]}),
+    "cnn": parse_study(_TABLE.model_dump() | _IMAGES),
+}
+
+
+def random_case(study, seed, count=12):
+    """A point, inputs and labels that fit the study's model."""
+    generator = np.random.default_rng(seed)
+    point, inputs = (
+        generator.normal(size=shape).astype(np.float32)
+        for shape in (parameter_count(study), (count, study.inputs))
+    )
+    return point / 4, inputs, generator.integers(0, len(study.label.classes), count)
+
+
+def image_study(folder):
+    """The class is the colour channel that has a bright stripe."""
+    generator, path = np.random.default_rng(0), folder / "images.npz"
+    images, labels = generator.integers(0, 90, (160, 8, 10, 3)), generator.integers(0, 3, 160)
+    images[np.arange(160), 2:5, :, labels] = 255
+    np.savez(path, images=images.astype(np.uint8), labels=labels)
+    validator, one, two = (
+        {"records": b - a + 1, "path": path, "rows": [a, b]}
+        for a, b in ((1, 60), (61, 100), (101, 160))
+    )
+    return parse_study(
+        SETTINGS["cnn"].model_dump() | {"validator": validator, "sites": {"one": one, "two": two}}
+    )
 
 
 def edit_rows(party, edit):

@@ -15,16 +15,17 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fedassay.errors import FedassayError
-from fedassay.federation.embedded_ray import embedded_ray
 from fedassay.federation.folders import Folders
 from fedassay.federation.processes import adopt_orphans, end_descendants
 from fedassay.federation.progress import Progress
+from fedassay.nodes.embedded_ray import embedded_ray
+from fedassay.sizing import trajectory_bytes
 from fedassay.study import parse_study
 
 
 def _simulate(job: dict[str, Any], scratch: Path, progress: Progress) -> None:
     study, folders, seed = parse_study(job["study"]), Folders(Path(job["out"])), job["seed"]
-    with embedded_ray(scratch) as cpus:
+    with embedded_ray(scratch, largest_message=trajectory_bytes(study)) as cpus:
         # These take seconds, which Ray's own processes use to finish starting.
         from flwr.simulation import run_simulation
 

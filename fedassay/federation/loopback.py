@@ -10,12 +10,14 @@ from pathlib import Path
 from flwr.app import Context
 
 from fedassay.federation.folders import Folders
+from fedassay.nodes.cluster import OwnCluster
 from fedassay.nodes.endpoints import dealer_endpoint, validator_endpoint
-from fedassay.nodes.exchange import Links
+from fedassay.nodes.exchange import Links, largest_operand
 from fedassay.nodes.node import Node
 from fedassay.nodes.site import Site
 from fedassay.nodes.validator import Validator
 from fedassay.nodes.workers import Workers
+from fedassay.sections import Party
 from fedassay.secure.identity import Identity, create_identity
 from fedassay.secure.ledger import Budget
 from fedassay.study import Study
@@ -48,16 +50,18 @@ def federation(
     def identity(name: str) -> Identity:
         return create_identity(keys / f"{name}.pem", lifetime=_CERTIFICATE_LIFETIME)
 
+    def node(party: Party, title: str, folder: Path, budget: Budget) -> Node:
+        gpu = (party.device or study.device) == "cuda"
+        own = OwnCluster(party.ray, party.ray_token, gpu) if party.ray else workers
+        return Node(study, party, title, folder, run, budget, own, seed)
+
     def validator_node() -> Node:
         budget = Budget(study.validation.budget, study.validation.delta)
-        title = f"validator {study.validator.name}"
-        return Node(study, study.validator, title, folders.validator, run, budget, workers, seed)
+        return node(study.validator, f"validator {study.validator.name}", folders.validator, budget)
 
     def site_node(name: str) -> Node:
         budget = Budget(study.training.epsilon, study.training.delta)
-        return Node(
-            study, study.sites[name], f"site {name}", folders.site(name), run, budget, workers, seed
-        )
+        return node(study.sites[name], f"site {name}", folders.site(name), budget)
 
     validator = identity("validator")
     sites = {name: identity(f"site-{number}") for number, name in enumerate(study.sites)}
@@ -66,7 +70,12 @@ def federation(
         dealer = None
         if study.validation.protection == "mpc":
             dealer = stack.enter_context(
-                dealer_endpoint(identity("dealer"), validator.certificate, certificates)
+                dealer_endpoint(
+                    identity("dealer"),
+                    validator.certificate,
+                    certificates,
+                    largest=largest_operand(study),
+                )
             )
         endpoint = stack.enter_context(
             validator_endpoint(validator_node(), Links(validator, dealer), certificates)

@@ -11,7 +11,7 @@ from fedassay.federation.folders import Folders
 from fedassay.files import read_json
 from fedassay.text import listing
 
-_NUMBERS = ("value", "value_sd", "suspicion", "label_probability")
+_NUMBERS = ("value", "value_sd", "suspicion", "sketch_sd", "label_probability")
 
 
 def read_table(path: Path) -> pd.DataFrame:

@@ -18,8 +18,9 @@ from fedassay.federation.messages import MESSAGE_TYPES, REFUSED, pack, unpack
 from fedassay.federation.progress import Progress
 from fedassay.nodes.releases import reply_layout
 from fedassay.secure.randomness import stream
+from fedassay.sizing import parameter_count
 from fedassay.study import Study
-from fedassay.valuation.models import build_model, first_checkpoint, parameter_count
+from fedassay.valuation.models import build_model, first_checkpoint
 from fedassay.valuation.trajectory import Trajectory, advance, site_weights
 
 _POLL_SECONDS = 0.02
@@ -92,7 +93,7 @@ def coordinate(
 ) -> None:
     """Run the main job and write the coordinator's results to `folder`."""
     model = build_model(study)
-    parties = _Parties(grid, study, parameter_count(model))
+    parties = _Parties(grid, study, parameter_count(study))
     joined = parties.join()
     *site_nodes, validator_node = joined
     sites = {node: f"Site {name}" for node, name in zip(site_nodes, study.sites, strict=True)}

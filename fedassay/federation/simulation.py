@@ -3,8 +3,12 @@
 import itertools
 import os
 import warnings
+from pathlib import Path
+
+import numpy as np
 
 from fedassay.errors import InputError, StudyWarning
+from fedassay.federation.capacity import require_hardware, require_memory
 from fedassay.federation.folders import Folders
 from fedassay.federation.progress import Progress
 from fedassay.federation.supervisor import run_engine
@@ -19,38 +23,31 @@ def run_simulation(
         raise InputError("simulate takes a Study: call simulate(load_study(path), out=...).")
     if seed is not None and type(seed) is not int:
         raise InputError(f"The seed must be a whole number, but is {seed!r}.")
-    study = _with_absolute_paths(study)
+    # Checked again, since `model_copy` lets a caller change a study without a check.
+    study = parse_study(study.model_dump(warnings=False)).with_paths(Path.absolute)
     folders.require_free(overwrite=overwrite)
+    require_memory(study)
     _check_parties(study)
+    require_hardware(study)
     folders.create(study)
     progress("Starting the parties", 0, 1)
     run_engine(study, folders, seed, progress)
 
 
-def _with_absolute_paths(study: Study) -> Study:
-    """The study checked again, since `model_copy` lets a caller change it without a check."""
-    given = study.model_dump(warnings=False)
-    for party in (given["validator"], *given["sites"].values()):
-        party["path"] = party["path"] and os.path.abspath(party["path"])
-    return parse_study(given)
-
-
 def _check_parties(study: Study) -> None:
     """Read every party's file as its node will, and warn of what weakens the guarantee."""
-    parties = {f"site {name}": site for name, site in study.sites.items()}
-    parties[f"validator {study.validator.name}"] = study.validator
     held = [
         (
             title,
-            os.path.realpath(party.path or ""),
-            set(load_records(study, party, title).row_numbers),
+            (os.path.realpath(party.path or ""), party.prefix),
+            load_records(study, party, title).row_numbers,
         )
-        for title, party in parties.items()
+        for title, party in study.parties.items()
     ]
-    for (one, file, rows), (other, other_file, other_rows) in itertools.combinations(held, 2):
-        if file == other_file and (shared := rows & other_rows):
+    for (one, source, rows), (other, other_source, other_rows) in itertools.combinations(held, 2):
+        if source == other_source and (shared := np.isin(rows, other_rows).sum()):
             _warn(
-                f"{one} and {other} share {len(shared)} rows of {file}. Those patients pay both "
+                f"{one} and {other} share {shared} rows of {source[0]}. Those patients pay both "
                 "parties' epsilon, and the values will be biased."
             )
     for caution in study.cautions():

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import IO
 
 from fedassay.errors import FedassayError, RefusedError
-from fedassay.federation.embedded_ray import silent_environment
 from fedassay.federation.folders import Folders
 from fedassay.federation.processes import end_session
 from fedassay.federation.progress import Progress
+from fedassay.nodes.embedded_ray import silent_environment
 from fedassay.study import Study
 
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets below it, and a socket's path has about 100 bytes.
@@ -56,10 +56,6 @@ def _engine(job: str, log: IO[bytes]) -> Iterator[IO[str]]:
             prefix="fa-", dir=parent, ignore_cleanup_errors=True
         ) as scratch,
     ):
-        environment = silent_environment(os.environ, Path(scratch)) | {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            "OMP_NUM_THREADS": "1",  # Sums then come out the same on any number of cores.
-        }
         try:
             # In a session of its own, Ctrl-C reaches only this process, which then cleans up.
             engine = subprocess.Popen(
@@ -69,7 +65,7 @@ def _engine(job: str, log: IO[bytes]) -> Iterator[IO[str]]:
                 stderr=log,
                 pass_fds=[writing],
                 cwd=scratch,
-                env=environment,
+                env=silent_environment(os.environ, Path(scratch)),
                 start_new_session=True,
             )
         finally:

@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedassay.errors import InputError
 from fedassay.nodes.tables import Rows
 from fedassay.text import listing, loose
 
@@ -28,6 +29,8 @@ _USUAL_MISSING = {
     "\\n",
 }
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]+)?", re.IGNORECASE)
+_PLAIN = {mark: re.compile(_NUMBER.pattern.replace(".,", mark), re.IGNORECASE) for mark in ".,"}
+_ADVICE = "Correct it, or add it to this feature's `missing`."
 # The typographic minus, and the full-width forms of East Asian keyboards.
 _AS_ASCII = {0x2212: "-"} | {0xFEE0 + ord(char): char for char in "0123456789+-.,"}
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -70,53 +73,52 @@ def read_levels(
     return np.array([read(cell) for cell in found.cells], dtype=np.intp)[found.codes]
 
 
-def decimal_mark(rows: Rows, columns: Sequence[str]) -> str:
+def decimal_mark(chunks: Iterable[Rows], columns: Sequence[str]) -> str:
     """The file's decimal mark, from its first number that can be read in one way only."""
-    doubtful: dict[str, tuple[str, str]] = {}
-    for column in columns:
+    doubtful: dict[str, InputError] = {}
+    for rows, column in ((rows, column) for rows in chunks for column in columns):
         for cell in rows.columns[column].cells:
             mark = "," if "," in cell else "." if "." in cell else None
-            if mark and _NUMBER.fullmatch(cell):
-                if not _MAYBE_THOUSANDS.fullmatch(cell):
-                    return mark
-                doubtful.setdefault(mark, (column, cell))
-    mark = "," if "," in doubtful else "." if rows.delimiter == ";" else ""
-    if mark in doubtful:
-        column, cell = doubtful[mark]
-        raise rows.error(
-            column,
-            cell,
-            f"{cell!r} could have decimals or thousands. Remove thousands separators, or set "
-            f'decimal = "{mark}" beside this party\'s path.',
-        )
+            if not (mark and _NUMBER.fullmatch(cell)):
+                continue
+            if not _MAYBE_THOUSANDS.fullmatch(cell):
+                return mark
+            if mark not in doubtful and (mark == "," or rows.delimiter == ";"):
+                doubtful[mark] = rows.error(
+                    column,
+                    cell,
+                    f"{cell!r} could have decimals or thousands. Remove thousands separators, or "
+                    f'set decimal = "{mark}" beside this party\'s path.',
+                )
+    for error in doubtful.values():
+        raise error
     return "."
 
 
 def read_numbers(
-    rows: Rows, column: str, missing: Sequence[str], decimal: str
+    rows: Rows, column: str, missing: Sequence[str], decimal: Callable[[], str]
 ) -> NDArray[np.float64]:
-    """Each row's number, or NaN where it is missing."""
-    absent = _USUAL_MISSING | {loose(spelling) for spelling in missing}
-    other_mark = "," if decimal == "." else "."
+    """Each row's number, or NaN where it is missing. `decimal` is asked only if it matters."""
+    found, absent = rows.columns[column], _USUAL_MISSING | {loose(word) for word in missing}
+    joined = "".join(found.cells).translate(_AS_ASCII)
+    mark = decimal() if "." in joined or "," in joined else "."
+    plain = _PLAIN[mark].fullmatch
 
     def read(cell: str) -> float:
-        text = cell.translate(_AS_ASCII)
-        if _NUMBER.fullmatch(text) and other_mark not in text:
-            number = float(text.replace(",", "."))
-            if math.isfinite(number):
-                return math.nan if missing and loose(repr(number)) in absent else number
-            cause = "is infinite"
-        elif loose(cell) in absent:
+        if plain(text := cell) or plain(text := cell.translate(_AS_ASCII)):
+            return float(text.replace(",", "."))
+        if loose(cell) in absent:
             return math.nan
-        elif text.lstrip("+-").casefold() in ("inf", "infinity", "\N{INFINITY}"):
-            cause = "is infinite"
-        elif _NUMBER.fullmatch(text):
-            cause = f"is not a number in a file whose decimal mark is {decimal!r}"
-        else:
-            cause = "is not a number"
-        raise rows.error(
-            column, cell, f"{cell!r} {cause}. Correct it, or add it to this feature's `missing`."
-        )
+        if text.lstrip("+-").casefold() in ("inf", "infinity", "\N{INFINITY}"):
+            return math.inf
+        cause = f" in a file whose decimal mark is {mark!r}" if _NUMBER.fullmatch(text) else ""
+        raise rows.error(column, cell, f"{cell!r} is not a number{cause}. {_ADVICE}")
 
-    found = rows.columns[column]
-    return np.array([read(cell) for cell in found.cells], dtype=np.float64)[found.codes]
+    numbers = np.array([read(cell) for cell in found.cells], dtype=np.float64)
+    codes = [float(word.replace(",", ".")) for word in missing if _NUMBER.fullmatch(word)]
+    numbers[np.isin(numbers, codes)] = math.nan
+    for index in np.flatnonzero(np.isinf(numbers))[:1]:
+        raise rows.error(
+            column, found.cells[index], f"{found.cells[index]!r} is infinite. {_ADVICE}"
+        )
+    return numbers[found.codes]

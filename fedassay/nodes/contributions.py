@@ -1,58 +1,83 @@
 """Each validation patient's two vectors, measured and clipped block by block.
 
-The first is its gradients in all rounds, and the second its values of all sites in all rounds.
-Each is clipped as a whole, so a patient moves each sum by at most that sum's clip.
+The first is its gradients at all scored checkpoints, sketched if the study says so. The second
+is its values of all sites in all rounds. Each is clipped as a whole, and last of all, so a
+patient moves each sum by at most that sum's clip.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import nn
 
 from fedassay.arrays import Array
 from fedassay.secure.mechanisms import clip_scales, clipped_sum
-from fedassay.valuation.gradients import RecordGradients, record_gradients
+from fedassay.valuation.methods import Scorer, by_stretch, direction_points
+from fedassay.valuation.pieces import RecordGradients
 from fedassay.valuation.site_values import with_totals
+from fedassay.valuation.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
 class Contributions:
-    """`points` is (rounds, parameters) and `updates` (rounds, sites, parameters), in float64."""
+    """`points` has one row per round, and `merged` one per stretch if any stretch is longer."""
 
-    model: nn.Module
+    scorer: Scorer
     points: Array
+    merged: Array | None
     updates: Array
+    weights: Array
+
+    @classmethod
+    def of(cls, scorer: Scorer, trajectory: Trajectory) -> "Contributions":
+        points = direction_points(scorer.study, trajectory.checkpoints)
+        merged = by_stretch(scorer.study, points)
+        return cls(
+            scorer,
+            points,
+            None if merged is points else merged,
+            trajectory.updates,
+            trajectory.weights,
+        )
 
     @property
     def numbers_per_row(self) -> int:
         rounds, sites, _ = self.updates.shape
-        return int(rounds * (1 + sites)) * sum(map(len, self.model.parameters()))
+        kept = sum(piece.numbers for piece in self.scorer.sketched(self.scorer.blank(), 0).pieces)
+        return int(
+            len(self.scorer.study.stretches) * kept
+            + (1 + sites) * (self.scorer.footprint() + rounds)
+        )
 
     def norms(self, inputs: Array, labels: Array) -> tuple[Array, Array, Array]:
         """Per patient: the norms of its two vectors, and whether all its gradients were finite."""
         gradients, norms, values = self._measure(inputs, labels)
         finite = torch.stack([each.finite for each in gradients]).all(dim=0)
-        return norms, np.linalg.norm(values, axis=1), finite.numpy()
+        with np.errstate(over="ignore", invalid="ignore"):
+            return norms, np.linalg.norm(values, axis=1), finite.cpu().numpy()
 
     def sums(
         self, inputs: Array, labels: Array, *, direction_clip: float, site_clip: float
     ) -> tuple[Array, Array]:
-        """The block's clipped sums, (rounds, parameters) and (rounds + 1, sites)."""
+        """The block's clipped sums, (stretches, width) and (rounds + 1, sites)."""
         gradients, norms, values = self._measure(inputs, labels)
-        scales = torch.from_numpy(clip_scales(norms, direction_clip))
-        direction = torch.stack([each.scaled(scales).sum() for each in gradients])
-        return direction.numpy(), clipped_sum(values, site_clip).reshape(len(gradients) + 1, -1)
+        scales = self.scorer.tensor(clip_scales(norms, direction_clip))
+        direction = torch.stack([each.double().scaled(scales).sum() for each in gradients])
+        return direction.cpu().numpy(), clipped_sum(values, site_clip).reshape(
+            len(self.points) + 1, -1
+        )
 
     def _measure(self, inputs: Array, labels: Array) -> tuple[list[RecordGradients], Array, Array]:
-        block = torch.tensor(inputs, dtype=torch.float64), torch.tensor(labels)
-        gradients = [
-            record_gradients(self.model, torch.tensor(point), *block) for point in self.points
-        ]
+        scorer, at = self.scorer, self.scorer.at(inputs, labels)
+        gradients, by_round = [], []
+        for index, (point, updates) in enumerate(zip(self.points, self.updates, strict=True)):
+            exact = at(point)
+            by_round.append(-exact.dot(scorer.tensor(updates)).cpu().numpy() * self.weights)
+            if self.merged is None:
+                gradients.append(scorer.sketched(exact, index))
+        if self.merged is not None:
+            gradients = [scorer.sketched(at(point), n) for n, point in enumerate(self.merged)]
         norms = torch.stack([each.norms for each in gradients]).norm(dim=0)
-        by_round = [
-            -each.dot(torch.tensor(updates))
-            for each, updates in zip(gradients, self.updates, strict=True)
-        ]
-        values = with_totals(torch.stack(by_round, dim=1).numpy())
-        return gradients, norms.numpy(), values.reshape(len(labels), -1)
+        with np.errstate(invalid="ignore"):
+            values = with_totals(np.stack(by_round, axis=1))
+        return gradients, norms.cpu().numpy(), values.reshape(len(labels), -1)

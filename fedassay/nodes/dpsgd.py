@@ -1,24 +1,36 @@
-"""One round of DP-SGD at a site: Opacus's per-record clipping, with our sampling and noise.
+"""One round of DP-SGD at a site, with our sampling and noise.
 
-All use of Opacus's optimizer is here. `make_private` is avoided because it derives the sampling
+All use of Opacus's clipping is here. `make_private` is avoided because it derives the sampling
 rate from the true number of rows, and its secure mode needs a package that no longer installs.
 """
 
-import copy
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
-from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from fedassay.arrays import Array
-from fedassay.nodes.workers import block_sizes
+from fedassay.nodes.workers import block_sizes, cut
 from fedassay.secure.mechanisms import Noise
-from fedassay.study import Training
+from fedassay.sizing import parameter_count
+from fedassay.valuation.gradients import cross_entropy
+from fedassay.valuation.methods import Scorer
+from fedassay.valuation.models import build_model
+
+# Ghost clipping is the faster from here up, by a factor that grows with the model. Below, the two
+# are within a millisecond per thousand records, and the more widely reviewed code is used.
+_GHOST_PARAMETERS = 200
+
+Clipping = Callable[[Array, Array, Array], tuple[torch.Tensor, int]]
+"""From a point, inputs and labels to the sum of clipped gradients, and how many were not finite.
+
+Sensitivity of the sum: `[training] clip`, whatever the point or the records.
+"""
 
 
 @dataclass(frozen=True)
@@ -30,74 +42,73 @@ class Round:
     zeroed: int
 
 
-class _Optimizer(DPOptimizer):
-    """Sensitivity of each step's sum: `max_grad_norm`, whatever the checkpoint or the records."""
+def hook_clipping(scorer: Scorer) -> tuple[Clipping, int]:
+    """Opacus's per-record gradients and clipping, with the numbers that one record takes up."""
+    model = build_model(scorer.study).to(scorer.device).train()
+    hooked = GradSampleModule(model, loss_reduction="sum")
+    optimizer = DPOptimizer(
+        torch.optim.SGD(model.parameters()),
+        noise_multiplier=0,  # It only clips. The noise is drawn through the gate.
+        max_grad_norm=scorer.study.training.clip,
+        expected_batch_size=None,
+        loss_reduction="sum",
+    )
 
-    def __init__(self, model: nn.Module, training: Training, declared: int, noise: Noise) -> None:
-        # The divisor is the expected batch size, from the declared count and never the true one.
-        step_size = training.learning_rate / (noise.cost.sample_rate * declared)
-        super().__init__(
-            torch.optim.SGD(model.parameters(), lr=step_size),
-            noise_multiplier=noise.cost.noise_multiplier,
-            max_grad_norm=training.clip,
-            expected_batch_size=None,
-            loss_reduction="sum",
-        )
-        self.noise = noise
-        self.zeroed = 0
-
-    def clip_and_accumulate(self) -> None:
+    def clipped_sum(point: Array, inputs: Array, labels: Array) -> tuple[torch.Tensor, int]:
+        vector_to_parameters(scorer.tensor(point), model.parameters())
+        optimizer.zero_grad()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Full backward hook")
+            cross_entropy(hooked(scorer.tensor(inputs)), scorer.tensor(labels)).sum().backward()
         # One NaN would otherwise spread to every weight and show that its record was sampled.
-        norms = torch.stack([gradients.flatten(1).norm(dim=1) for gradients in self.grad_samples])
+        norms = torch.stack([each.flatten(1).norm(dim=1) for each in optimizer.grad_samples])
         if (broken := ~norms.norm(dim=0).isfinite()).any():
-            self.zeroed += int(broken.sum())
-            for gradients in self.grad_samples:
+            for gradients in optimizer.grad_samples:
                 gradients[broken] = 0
-        super().clip_and_accumulate()
+        optimizer.clip_and_accumulate()
+        return parameters_to_vector(p.summed_grad for p in optimizer.params).detach(), int(
+            broken.sum()
+        )
 
-    def add_noise(self) -> None:
-        total = parameters_to_vector(parameter.summed_grad for parameter in self.params)
-        noised = self.noise.add(total.detach().numpy(), sensitivity=self.max_grad_norm)
-        pieces = torch.from_numpy(noised).float().split([p.numel() for p in self.params])
-        for parameter, piece in zip(self.params, pieces, strict=True):
-            parameter.grad = piece.view_as(parameter)
+    return clipped_sum, parameter_count(scorer.study) // 4 + scorer.footprint()
+
+
+def ghost_clipping(scorer: Scorer) -> tuple[Clipping, int]:
+    """Norms and sums from each layer's factors, with the numbers that one record takes up.
+
+    Opacus's ghost clipping measures norms in one backward pass and sums in a second. A crafted
+    checkpoint can make the two round differently, and so break the clip by any factor. Here the
+    factors that were measured are the ones that are summed.
+    """
+
+    def clipped_sum(point: Array, inputs: Array, labels: Array) -> tuple[torch.Tensor, int]:
+        gradients = scorer.at(inputs, labels)(point).clipped(scorer.study.training.clip)
+        return gradients.sum(), int((~gradients.finite).sum())
+
+    return clipped_sum, scorer.footprint()
+
+
+def faster_clipping(scorer: Scorer) -> tuple[Clipping, int]:
+    """Chosen from the model's size and not by timing, so that seeded runs repeat."""
+    large = parameter_count(scorer.study) >= _GHOST_PARAMETERS
+    return (ghost_clipping if large else hook_clipping)(scorer)
 
 
 def train_round(
-    model: nn.Module,
-    checkpoint: Array,
-    inputs: Array,
-    labels: Array,
-    *,
-    training: Training,
-    declared: int,
-    noise: Noise,
+    scorer: Scorer, checkpoint: Array, inputs: Array, labels: Array, *, declared: int, noise: Noise
 ) -> Round:
     """Take the charged number of steps from `checkpoint`. An empty batch is noised too."""
-    model = copy.deepcopy(model).train()
-    vector_to_parameters(torch.tensor(checkpoint), model.parameters())
-    hooked = GradSampleModule(model, loss_reduction="sum")
-    optimizer = _Optimizer(model, training, declared, noise)
-    centre = np.zeros(len(checkpoint))
+    training, (clipped_sum, footprint) = scorer.study.training, faster_clipping(scorer)
+    # The divisor is the expected batch size, from the declared count and never the true one.
+    step_size = training.learning_rate / (noise.cost.sample_rate * declared)
+    point, centre, zeroed = checkpoint, np.zeros(len(checkpoint)), 0
     for _ in range(noise.cost.steps):
-        centre += _position(model) / noise.cost.steps
-        batch = noise.sample(len(labels))
-        pieces = np.split(
-            batch, np.cumsum(block_sizes(len(batch), len(checkpoint)))[:-1].astype(int)
-        )
-        for index, piece in enumerate(pieces, start=1):
-            optimizer.zero_grad()
-            optimizer.signal_skip_step(index < len(pieces))
-            logits = hooked(torch.from_numpy(inputs[piece]))
-            loss = nn.functional.cross_entropy(
-                logits, torch.from_numpy(labels[piece]), reduction="sum"
-            )
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Full backward hook")
-                loss.backward()
-            optimizer.step()
-    return Round(_position(model) - checkpoint, centre.astype(np.float32), optimizer.zeroed)
-
-
-def _position(model: nn.Module) -> Array:
-    return parameters_to_vector(model.parameters()).detach().numpy()
+        centre += point / noise.cost.steps
+        batch, total = noise.sample(len(labels)), np.zeros(len(point))
+        sizes = block_sizes(len(batch), footprint, fixed=len(point))
+        for rows, block_labels in cut(batch[:, None], labels[batch], sizes):
+            block_sum, broken = clipped_sum(point, inputs[rows[:, 0]], block_labels)
+            total += block_sum.cpu().numpy()
+            zeroed += broken
+        point = (point - step_size * noise.add(total, sensitivity=training.clip)).astype(np.float32)
+    return Round(point - checkpoint, centre.astype(np.float32), zeroed)

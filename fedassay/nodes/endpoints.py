@@ -9,8 +9,8 @@ from fedassay.nodes.exchange import Links, serve_site
 from fedassay.nodes.node import Node
 from fedassay.secure.channel import Endpoint, listen
 from fedassay.secure.identity import Identity
+from fedassay.secure.masks import deal
 from fedassay.secure.randomness import KEY_BYTES
-from fedassay.secure.triples import deal
 
 _VALIDATOR = "(the validator)"  # No site's name can start with a bracket.
 
@@ -24,9 +24,9 @@ def validator_endpoint(
 
 
 def dealer_endpoint(
-    identity: Identity, validator: bytes, sites: Mapping[str, bytes]
+    identity: Identity, validator: bytes, sites: Mapping[str, bytes], *, largest: int
 ) -> AbstractContextManager[Endpoint]:
-    """Serve triples. `sites` is in the study's order.
+    """Serve masks of at most `largest` words. `sites` is in the study's order.
 
     The secret comes from the operating system even in a seeded run: masks cancel exactly, so
     results repeat without them, and no mask can ever be used twice.
@@ -38,5 +38,5 @@ def dealer_endpoint(
         "the dealer",
         identity,
         peers,
-        lambda channel: deal(channel, secret, numbers.get(channel.peer)),
+        lambda channel: deal(channel, secret, numbers.get(channel.peer), largest=largest),
     )

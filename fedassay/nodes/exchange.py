@@ -2,13 +2,16 @@
 
 site       -> validator   protocol version, hash of the checkpoints
 validator  -> site        whether it holds a direction for those checkpoints
-validator  -> site        the noise's deviation, the count's relative error, the unit
+validator  -> site        the noise's deviation, the count's relative error, and the
+                          noised direction's length at each scored checkpoint
 then, under `noise` and `public`:
 validator  -> site        the direction
-or under `mpc`, for each block of the site's declared rows:
-both                      one secure product
+or under `mpc`:
+validator  -> site        the direction's scale, and the direction under a mask
+both                      one secure product for each block of the site's declared rows
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,15 +19,19 @@ from functools import partial
 
 import numpy as np
 
-from fedassay.arrays import Array
+from fedassay.arrays import Array, Arrays
 from fedassay.errors import ProtocolError, RefusedError
 from fedassay.nodes.node import Node
-from fedassay.nodes.workers import block_sizes, cut
-from fedassay.secure import fixed_point, products
+from fedassay.nodes.operands import Operands
+from fedassay.nodes.workers import BLOCK_NUMBERS, block_sizes, cut
+from fedassay.secure import products
 from fedassay.secure.channel import Channel, Endpoint, dial
 from fedassay.secure.identity import Identity
-from fedassay.secure.triples import SITE, VALIDATOR
+from fedassay.secure.masks import SITE, VALIDATOR
+from fedassay.sizing import direction_shape, parameter_count
+from fedassay.study import Study
 from fedassay.valuation.methods import Features, Scores
+from fedassay.valuation.sketch import VARIANCE_FACTOR
 
 _VERSION = 1
 _GREETING_BYTES = 33
@@ -40,13 +47,22 @@ class Links:
 
 @dataclass(frozen=True)
 class Valued:
-    """A site's scores, with the spread of each value that the validator's noise causes."""
+    """A site's scores, by their columns in `values.csv`."""
 
-    values: Array
-    sds: Array
-    suspicion: Array
+    columns: Arrays
     finite: Array
     count_error: float
+
+
+def direction_norms(released: Arrays) -> Array:
+    """The direction's length at each scored checkpoint, estimated from its noised release.
+
+    Noise adds sd^2 per entry to a squared length. What is left after taking that away is itself
+    uncertain, so the estimate never goes below its own deviation.
+    """
+    entries, variance = released["mean"].shape[1], released["sd"] ** 2
+    squared = (released["mean"] ** 2).sum(axis=1) - entries * variance
+    return np.asarray(np.sqrt(np.maximum(squared, math.sqrt(2 * entries) * variance)))
 
 
 def serve_site(validator: Node, links: Links, channel: Channel) -> None:
@@ -60,62 +76,91 @@ def serve_site(validator: Node, links: Links, channel: Channel) -> None:
         channel.send(np.array(False))
         raise
     channel.send(np.array(True))
-    encoded, units = fixed_point.encode(released["mean"].reshape(1, -1))
-    channel.send(np.array([released["sd"], released["count_error"], units[0]]))
+    channel.send(np.array([released["sd"], released["count_error"], *direction_norms(released)]))
     if validator.study.validation.protection != "mpc":
         channel.send(released["mean"])
         return
-    with _session(validator, links, channel, VALIDATOR, site=channel.peer):
-        for rows in block_sizes(validator.study.sites[channel.peer].records, encoded.size):
-            products.supply_vector(encoded[0], rows)
+    operands = Operands.of(validator.scorer)
+    matrices, scale = operands.encode_direction(released["mean"])
+    channel.send(np.array([scale]))
+    with _session(validator, links, channel, VALIDATOR, site=channel.peer) as session:
+        direction = session.direction(operands.terms, matrices)
+        for rows in _secure_blocks(validator, operands, site=channel.peer):
+            session.products(operands.terms, direction, rows, None)
 
 
 def request_values(
-    site: Node, name: str, links: Links, validator: Endpoint, features: Features, checkpoints: bytes
+    site: Node, name: str, links: Links, validator: Endpoint, centres: Array, checkpoints: bytes
 ) -> Valued:
     """The site's side. `checkpoints` is the hash of the trajectory that the site trained on."""
-    records, declared = site.records, site.party.records
+    records = site.records
     with dial(validator, links.identity) as channel:
         channel.send(np.frombuffer(bytes([_VERSION]) + checkpoints, np.uint8))
         if not channel.receive(np.uint8, ()):
             raise RefusedError(
                 "The validator holds no direction for the checkpoints this site saw."
             )
-        sd, count_error, unit = _finite(channel.receive(np.float64, (3,)))
+        sd, count_error, *norms = _numbers(channel, (2 + len(centres),))
+        features = Features(site.scorer, centres, np.array(norms))
         if site.study.validation.protection == "mpc":
-            blocks = cut(
-                records.inputs, records.labels, block_sizes(declared, features.centres.size)
-            )
-            with _session(site, links, channel, SITE, site=name):
-                parts = [
-                    replace(part, products=unit * products.multiply_rows(part.products))
-                    for part in site.workers(features.score, blocks)
-                ]
+            parts = list(_score_securely(site, name, links, channel, features))
         else:
-            direction = _finite(channel.receive(np.float64, features.centres.shape))
-            blocks = cut(records.inputs, records.labels, block_sizes(declared, site.study.inputs))
-            parts = list(site.workers(partial(features.score, direction=direction), blocks))
+            work = partial(features.against, _numbers(channel, direction_shape(site.study)))
+            sizes = block_sizes(site.party.records, site.scorer.footprint(), fixed=site.parameters)
+            parts = list(site.workers(work, cut(records.inputs, records.labels, sizes)))
     scores = Scores.join(parts, keep=len(records.labels))
-    # The direction's noise acts along the record's features, and the count's scales the value.
-    sds = np.hypot(sd * scores.feature_norms, count_error * scores.products)
-    return Valued(
-        scores.products, sds, scores.suspicion, scores.finite & np.isfinite(sds), float(count_error)
+    columns = {
+        "value": scores.products,
+        # The direction's noise acts along the record's features, and the count's scales the value.
+        "value_sd": np.hypot(sd * scores.feature_norms, count_error * scores.products),
+        "suspicion": scores.suspicion,
+    }
+    if width := site.study.valuation.sketch:
+        columns["sketch_sd"] = scores.reach * math.sqrt(VARIANCE_FACTOR / width)
+    return Valued(columns, scores.finite & np.isfinite(columns["value_sd"]), float(count_error))
+
+
+def _score_securely(
+    site: Node, name: str, links: Links, channel: Channel, features: Features
+) -> Iterator[Scores]:
+    operands, (scale,) = Operands.of(site.scorer), _numbers(channel, (1,))
+    blocks = cut(
+        site.records.inputs, site.records.labels, _secure_blocks(site, operands, site=name)
     )
+    with _session(site, links, channel, SITE, site=name) as session:
+        direction = session.direction(operands.terms, None)
+        for part in site.workers(partial(features.score, combine=operands.encode_block), blocks):
+            block, units = part.products
+            opened = session.products(operands.terms, direction, len(units), block)
+            yield replace(part, products=opened * units * scale)
+
+
+def _secure_blocks(node: Node, operands: Operands, *, site: str) -> list[int]:
+    numbers = max(operands.words_per_row // 2, node.scorer.footprint())
+    return block_sizes(node.study.sites[site].records, numbers, fixed=node.parameters)
+
+
+def largest_operand(study: Study) -> int:
+    """A bound on the words in any one array of the study's secure products."""
+    direction = math.prod(direction_shape(study))
+    return 2 * max(BLOCK_NUMBERS, parameter_count(study), direction)
 
 
 @contextmanager
-def _session(node: Node, links: Links, peer: Channel, rank: int, *, site: str) -> Iterator[None]:
+def _session(
+    node: Node, links: Links, peer: Channel, rank: int, *, site: str
+) -> Iterator[products.Session]:
     if links.dealer is None:
         raise RefusedError("Protection `mpc` needs a dealer, and none is configured.")
     number = list(node.study.sites).index(site)
     with (
         dial(links.dealer, links.identity) as dealer,
-        products.session(peer, dealer, rank=rank, site=number),
+        products.session(peer, dealer, rank=rank, site=number) as session,
     ):
-        yield
+        yield session
 
 
-def _finite(array: Array) -> Array:
-    if not np.isfinite(array).all():
+def _numbers(validator: Channel, shape: tuple[int, ...]) -> Array:
+    if not np.isfinite(array := validator.receive(np.float64, shape)).all():
         raise ProtocolError("The validator sent a number that is not finite.")
     return array

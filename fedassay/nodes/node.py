@@ -11,10 +11,13 @@ from torch import nn
 from fedassay.files import write_study
 from fedassay.nodes.records import Records, load_records
 from fedassay.nodes.workers import Workers
+from fedassay.sections import Party
 from fedassay.secure.gate import Gate
 from fedassay.secure.ledger import Budget, Ledger, Plan
-from fedassay.study import Party, Study
-from fedassay.valuation.models import build_model, parameter_count
+from fedassay.sizing import parameter_count
+from fedassay.study import Study
+from fedassay.valuation.methods import Scorer
+from fedassay.valuation.models import build_model
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,11 @@ class Node:
 
     @property
     def parameters(self) -> int:
-        return parameter_count(self.model)
+        return parameter_count(self.study)
+
+    @property
+    def scorer(self) -> Scorer:
+        return Scorer(self.study, self.party.device or self.study.device)
 
     @cached_property
     def gate(self) -> Gate:

@@ -11,7 +11,7 @@ from fedassay.nodes.node import Node
 from fedassay.nodes.releases import site_plan
 from fedassay.secure.channel import Endpoint
 from fedassay.secure.mechanisms import Noise
-from fedassay.valuation.methods import site_features
+from fedassay.valuation.methods import by_stretch
 from fedassay.valuation.models import log_probabilities
 
 
@@ -40,11 +40,10 @@ class Site:
 
         def compute(noise: Noise) -> Arrays:
             done = train_round(
-                node.model,
+                node.scorer,
                 checkpoint,
                 node.records.inputs,
                 node.records.labels,
-                training=node.study.training,
                 declared=node.party.records,
                 noise=noise,
             )
@@ -69,9 +68,9 @@ class Site:
             node.gate.repeat("update", digest(checkpoint), number=number)["centre"]
             for number, checkpoint in enumerate(checkpoints[:-1])
         ]
-        features = site_features(node.study, node.model, np.stack(centres))
+        scored = by_stretch(node.study, np.stack(centres))
         valued = request_values(
-            node, self.name, self.links, self.validator, features, digest(checkpoints)
+            node, self.name, self.links, self.validator, scored, digest(checkpoints)
         )
         self._write_values(valued)
         self._write_labels(checkpoints[-1])
@@ -84,12 +83,14 @@ class Site:
     def _write_values(self, valued: Valued) -> None:
         records = self.node.records
         notes = self._by_row(np.where(valued.finite, "", "gradient not finite"), "no label")
-        scores = {"value": valued.values, "value_sd": valued.sds, "suspicion": valued.suspicion}
         columns = {
             name: self._by_row(np.where(valued.finite, column, np.nan))
-            for name, column in scores.items()
+            for name, column in valued.columns.items()
         }
-        write_csv(self.node.folder / "values.csv", {"id": records.ids, **columns, "note": notes})
+        fixed = {name: columns.pop(name) for name in ("value", "value_sd", "suspicion")}
+        write_csv(
+            self.node.folder / "values.csv", {"id": records.ids, **fixed, "note": notes, **columns}
+        )
 
     def _write_labels(self, checkpoint: Array) -> None:
         """Each record's label beside the final model's view of it, for reviewing suspects."""

@@ -1,20 +1,23 @@
 """Delimited text files, read into the columns that a study needs."""
 
 import csv
-import io
 import itertools
+import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedassay.arrays import Array
 from fedassay.errors import InputError
 from fedassay.text import listing, loose, read_text, suggestion
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 50
+_CHUNK_CELLS = 200_000
 
 
 @dataclass(frozen=True)
@@ -24,19 +27,34 @@ class Column:
     cells: list[str]
     codes: NDArray[np.intp]
 
+    @classmethod
+    def of(cls, cells: Sequence[str]) -> "Column":
+        codes = dict(zip(dict.fromkeys(cells), itertools.count()))
+        return cls(list(codes), np.fromiter(map(codes.__getitem__, cells), np.intp, len(cells)))
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A party's rows of a file: from `first` to `last`, those that pass every test in `where`."""
+
+    where: Mapping[str, Callable[[str], bool]]
+    first: int = 1
+    last: int = sys.maxsize
+
 
 @dataclass(frozen=True)
 class Rows:
-    """A party's rows. `numbers` counts the file's data rows from 1, and `lines` its lines."""
+    """Some of a party's rows. `numbers` counts the file's data rows from 1, `lines` its lines."""
 
     path: Path
-    delimiter: str
-    numbers: list[int]
-    lines: list[int]
+    numbers: NDArray[np.intp]
+    lines: Sequence[int] | None
     columns: dict[str, Column]
+    images: dict[str, Array] = field(default_factory=dict)
+    delimiter: str = ""
 
     def place(self, index: int) -> str:
-        return f"row {self.numbers[index]} (line {self.lines[index]})"
+        return f"row {self.numbers[index]}" + (f" (line {self.lines[index]})" if self.lines else "")
 
     def error(self, column: str, cell: str, cause: str) -> InputError:
         """An error located at the first row that holds `cell`."""
@@ -45,20 +63,16 @@ class Rows:
         return InputError(f"{self.path}, {self.place(index)}, column {column!r}: {cause}")
 
 
-def read_rows(
-    path: Path,
-    wanted: Sequence[str],
-    *,
-    header: Sequence[str] | None,
-    where: Mapping[str, Callable[[str], bool]],
-) -> Rows:
-    """Read the `wanted` columns of the rows that pass every test in `where`.
+def read_table(
+    path: Path, wanted: Sequence[str], selection: Selection, *, header: Sequence[str] | None
+) -> Iterator[Rows]:
+    """The `wanted` columns of the selected rows, in chunks.
 
     `header` names the columns of a file that has no header line. Blank rows are skipped, and so
     are title lines above a header.
     """
     text = read_text(path)
-    needed = [*wanted, *where]
+    needed = [*wanted, *selection.where]
     delimiter = _delimiter(text, needed, header)
     rows = _split(path, text, delimiter)
     if header is None:
@@ -70,30 +84,38 @@ def read_rows(
     for one, other in itertools.combinations(wanted, 2):
         if position[one] == position[other]:
             raise InputError(f"{path}: the study's {one!r} and {other!r} are the same column.")
-    tests = [(position[name], test) for name, test in where.items()]
-    found: list[tuple[int, dict[str, int], list[int]]] = [(position[n], {}, []) for n in wanted]
+    tests = [(position[name], test) for name, test in selection.where.items()]
+    selected = (
+        (number, line, cells)
+        for number, line, cells in _numbered(path, rows, names, origin)
+        if selection.first <= number <= selection.last
+        and (not tests or all(test(cells[index].strip()) for index, test in tests))
+    )
+    while chunk := list(itertools.islice(selected, 1 + _CHUNK_CELLS // len(names))):
+        numbers, lines, table = zip(*chunk, strict=True)
+        by_column = list(zip(*table, strict=False))
+        columns = {
+            name: Column.of(list(map(str.strip, by_column[position[name]]))) for name in wanted
+        }
+        yield Rows(path, np.array(numbers), lines, columns, delimiter=delimiter)
+
+
+def _numbered(
+    path: Path, rows: Iterator[tuple[int, list[str]]], names: Sequence[str], origin: str
+) -> Iterator[tuple[int, int, list[str]]]:
+    """Each data row with its number and line, once it is known to have a cell for each name."""
     width = max(index for index, name in enumerate(names) if name.strip()) + 1
-    numbers, lines = [], []
     number = 0
     for line, cells in rows:
-        if number == 0 and header and [loose(c) for c in cells] == [loose(n) for n in names]:
-            continue
+        if number == 0 and list(map(loose, cells)) == list(map(loose, names)):
+            continue  # A header in a file that was said to have none.
         number += 1
-        if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
+        if len(cells) < width or any(map(str.strip, cells[len(names) :])):
             raise InputError(
                 f"{path}, row {number} (line {line}): {len(cells)} cells, but {origin} has "
                 f"{len(names)}. Look for a stray delimiter or quote, a footer, or a cut-off file."
             )
-        if all(test(cells[index].strip()) for index, test in tests):
-            numbers.append(number)
-            lines.append(line)
-            for index, seen, codes in found:
-                codes.append(seen.setdefault(cells[index].strip(), len(seen)))
-    columns = {
-        name: Column(list(seen), np.array(codes, dtype=np.intp))
-        for name, (_, seen, codes) in zip(wanted, found, strict=True)
-    }
-    return Rows(path, delimiter, numbers, lines, columns)
+        yield number, line, cells
 
 
 def _delimiter(text: str, needed: Sequence[str], header: Sequence[str] | None) -> str:
@@ -111,7 +133,8 @@ def _delimiter(text: str, needed: Sequence[str], header: Sequence[str] | None) -
 
 def _split(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with the line on which it starts."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    lines = map(re.Match.group, re.finditer(r".*\n|.+", text))  # A StringIO would copy the text.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:

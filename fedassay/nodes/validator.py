@@ -10,11 +10,11 @@ import numpy as np
 from fedassay.arrays import Array, Arrays, digest, require_layout
 from fedassay.files import write_json
 from fedassay.nodes.contributions import Contributions
+from fedassay.nodes.exchange import direction_norms
 from fedassay.nodes.node import Node
 from fedassay.nodes.releases import validator_plan
 from fedassay.nodes.workers import Output, block_sizes, cut
 from fedassay.secure.mechanisms import Noise, noised_count, noised_quantile
-from fedassay.valuation.methods import direction_points
 from fedassay.valuation.metrics import measure
 from fedassay.valuation.models import log_probabilities
 from fedassay.valuation.trajectory import Trajectory, site_weights
@@ -53,17 +53,12 @@ class Validator:
         direction, site_values = releases.direction(), releases.site_values()
         if not (self.node.folder / "metrics.json").exists():
             self._write_metrics(releases)
-        # Noise adds sd^2 per entry to a squared length. What is left of it after taking that
-        # away is itself uncertain, so the estimate never goes below its own deviation.
-        entries, variance = direction["mean"].size, direction["sd"] ** 2
-        squared = max(
-            (direction["mean"] ** 2).sum() - entries * variance, math.sqrt(2 * entries) * variance
-        )
+        lengths = [len(rounds) for rounds in study.stretches]
         return {
             "site_values": site_values["mean"],
             "sd": site_values["sd"],
             "count_error": site_values["count_error"],
-            "direction_norm": np.array(math.sqrt(squared)),
+            "direction_norm": np.array(math.sqrt(direction_norms(direction) ** 2 @ lengths)),
         }
 
     def _write_metrics(self, releases: "_Releases") -> None:
@@ -169,10 +164,13 @@ class _Releases:
 
     @cached_property
     def _contributions(self) -> Contributions:
-        points = direction_points(self.node.study, self.trajectory.checkpoints)
-        return Contributions(self.node.model, points, self.trajectory.applied_updates())
+        return Contributions.of(self.node.scorer, self.trajectory)
 
     def _over_records(self, work: Callable[[Array, Array], Output]) -> Iterator[Output]:
         node = self.node
-        sizes = block_sizes(node.party.records, self._contributions.numbers_per_row)
+        sizes = block_sizes(
+            node.party.records,
+            self._contributions.numbers_per_row // 2,
+            fixed=self.trajectory.updates.size,
+        )
         return node.workers(work, cut(node.records.inputs, node.records.labels, sizes))

@@ -16,7 +16,7 @@ from fedassay.valuation.gradients import BLANK
 Block = tuple[Array, Array]
 Output = TypeVar("Output")
 
-_BLOCK_NUMBERS = 1 << 21
+BLOCK_NUMBERS = 1 << 22
 _BLOCK_ROWS = 8192
 
 
@@ -31,28 +31,37 @@ def in_process(work: Callable[[Array, Array], Output], blocks: Iterable[Block]) 
     return (work(*block) for block in blocks)
 
 
-# Flower's actors hold every CPU of a simulation, so a task that asked for one would never start.
-@ray.remote(num_cpus=0)
+@ray.remote
 def _task(work: Callable[[Array, Array], Any], inputs: Array, labels: Array) -> Any:
     return work(inputs, labels)
 
 
-def on_ray(work: Callable[[Array, Array], Output], blocks: Iterable[Block]) -> Iterator[Output]:
-    """Keep one task per CPU in flight, which bounds both processes and memory."""
+def on_ray(
+    work: Callable[[Array, Array], Output], blocks: Iterable[Block], *, cpus: int = 0, gpus: int = 0
+) -> Iterator[Output]:
+    """Keep one task per CPU in flight, which bounds both processes and memory.
+
+    Each task reserves `cpus` and `gpus`. In a simulation Flower's actor holds them all, so a
+    task that asked for one would never start.
+    """
     width = max(1, int(ray.cluster_resources().get("CPU", 1)))
+    task = _task.options(num_cpus=cpus, num_gpus=gpus)
     stored = ray.put(work)
     pending: deque[Any] = deque()
     for block in blocks:
-        pending.append(_task.remote(stored, *block))
+        pending.append(task.remote(stored, *block))
         if len(pending) == width:
             yield ray.get(pending.popleft())
     while pending:
         yield ray.get(pending.popleft())
 
 
-def block_sizes(rows: int, numbers_per_row: int) -> list[int]:
-    """Blocks of bounded memory. They don't depend on the workers, so neither do results."""
-    size = min(_BLOCK_ROWS, max(1, _BLOCK_NUMBERS // numbers_per_row))
+def block_sizes(rows: int, numbers_per_row: int, *, fixed: int = 0) -> list[int]:
+    """Blocks of bounded memory. They don't depend on the workers, so neither do results.
+
+    Where a block has to handle `fixed` numbers whatever its size, it may grow as large as that.
+    """
+    size = min(_BLOCK_ROWS, max(1, max(BLOCK_NUMBERS, fixed) // numbers_per_row))
     return [min(size, rows - start) for start in range(0, rows, size)]
 
 

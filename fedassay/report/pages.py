@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from fedassay.federation.folders import Folders
 from fedassay.federation.results import read_table
@@ -73,7 +74,7 @@ def site_page(folder: Path) -> None:
         read_table(folder / "labels.csv").drop(columns="id")
     )
     scored = table.dropna(subset="value").assign(
-        margin=lambda rows: readings.Z95 * rows["value_sd"]
+        margin=lambda rows: readings.Z95 * np.hypot(rows["value_sd"], rows.get("sketch_sd", 0))
     )
     lost = (scored["value"].abs() <= scored["margin"]) & (scored["margin"] > 0)
     signs = scored["value"].apply(
@@ -92,6 +93,9 @@ def site_page(folder: Path) -> None:
         not_scored=table.loc[table["note"] != "", "note"].value_counts().to_dict(),
         helpful=int((scored["verdict"] == "helped").sum()),
         harmful=int((scored["verdict"] == "hurt").sum()),
+        sketch_error=scored["sketch_sd"].median() / scored["value"].std()
+        if "sketch_sd" in scored
+        else None,
         drowned=len(drowned),
         drowned_ids=drowned["id"].head(_MOST_DROWNED).tolist(),
         by_label={label: (len(values), values.mean()) for label, values in by_label.items()},

@@ -70,10 +70,12 @@ class Channel:
 
     def _fill(self, target: memoryview, deadline: float) -> None:
         with self._explained():
+            self._connection.settimeout(self._patience)
             while target:
-                if (left := deadline - time.monotonic()) <= 0:
+                # A peer that trickles is cut off too. Resetting the timeout here would cost a
+                # system call for every 16 KB record.
+                if time.monotonic() > deadline:
                     raise TimeoutError
-                self._connection.settimeout(left)
                 if not (count := self._connection.recv_into(target)):
                     raise ProtocolError(f"{self.peer} closed the connection early.")
                 target = target[count:]

@@ -17,7 +17,7 @@ import torch
 
 from fedassay.arrays import Array
 from fedassay.secure.channel import Channel
-from fedassay.secure.triples import SITE, TripleSource
+from fedassay.secure.masks import SITE, Masks, Request
 
 # CrypTen's model importer needs a part of torch that is gone. Share tensors don't use it.
 _importer = types.ModuleType("crypten.nn.onnx_converter")
@@ -36,7 +36,7 @@ class _Communicator:
     """What CrypTen needs of a two-party network. Each thread has its own computation."""
 
     peer: Channel
-    triples: TripleSource
+    masks: Masks
 
     @staticmethod
     def is_initialized() -> bool:
@@ -47,7 +47,7 @@ class _Communicator:
         return _current.get()
 
     def get_rank(self) -> int:
-        return self.triples.rank
+        return self.masks.rank
 
     def get_world_size(self) -> int:
         return 2
@@ -80,7 +80,11 @@ class _DealerProvider(TupleProvider):
     ) -> tuple[Any, ...]:
         if op != "matmul" or len(left) != 2 or right != left[1:]:
             raise NotImplementedError("The dealer supplies triples for a matrix times a vector.")
-        return tuple(shared(part) for part in _current.get().triples.take(*left))
+        masks, (rows, width) = _current.get().masks, left
+        number, a, b = (next(masks.numbers) for _ in range(3))
+        masks.ask(request := Request(number, 1, a, b, 1, rows, 1, width))
+        parts = masks.mask(a, request.shapes[0])[0], masks.mask(b, request.shapes[1])[0, 0]
+        return *map(shared, parts), shared(masks.share(request).reshape(rows))
 
 
 _current: ContextVar[_Communicator] = ContextVar("computation")
@@ -90,9 +94,9 @@ crypten.cfg.mpc.provider = "dealer"
 
 
 @contextmanager
-def computation(peer: Channel, triples: TripleSource) -> Iterator[None]:
+def computation(peer: Channel, masks: Masks) -> Iterator[None]:
     """Within this block, this thread's share tensors talk to `peer`."""
-    token = _current.set(_Communicator(peer, triples))
+    token = _current.set(_Communicator(peer, masks))
     try:
         yield
     finally:

@@ -1,42 +1,109 @@
-"""A site's rows times the validator's vector, opened to the site alone.
+"""A site's features times the validator's direction, on CrypTen shares, opened to the site alone.
 
-Each input enters as the shares (x, 0), and CrypTen multiplies them with a Beaver triple. The
-validator receives only the site's shares of the masked inputs, which are uniform. The site
-receives the same from the validator, and then the share that completes the product.
+One-sided product. The site holds A and a mask R, the validator B and a mask r, and the dealer
+shares R r as c0 + c1. They exchange A - R and B - r, which are uniform. Then
+
+    A B = [R (B - r) + c0] + [(A - R) B + c1]
+
+and each party can compute its bracket. This is Beaver's product when each input is known to one
+party, with half the traffic. B - r is sent once, and serves every block of A.
+
+Factored product. A layer's term is `delta . (U a)`. One product shares z = U a, and a second
+multiplies the validator's share of z by delta. Only factors travel, never a gradient.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedassay.arrays import Array
-from fedassay.secure import fixed_point
 from fedassay.secure.channel import Channel
 from fedassay.secure.crypten_bridge import computation, shared
-from fedassay.secure.triples import SITE, TripleSource, agree_session
+from fedassay.secure.masks import SITE, VALIDATOR, Masks, Request, Shape, ring_product
+from fedassay.secure.terms import Factors, Term
+
+
+@dataclass(frozen=True)
+class Operand:
+    """What this party holds of an input: R or A - R for the site's, and B - r or B otherwise."""
+
+    number: int
+    held: Array
+
+
+@dataclass(frozen=True)
+class Session:
+    """One party's side. Both make the same calls, and each passes None for the other's inputs."""
+
+    peer: Channel
+    masks: Masks
+
+    def direction(self, terms: Sequence[Term], matrices: Sequence[Array] | None) -> list[Operand]:
+        """Bring in the validator's encoded direction, once for all blocks."""
+        return [
+            self._input(VALIDATOR, term.direction_shape, matrices[index] if matrices else None)
+            for index, term in enumerate(terms)
+        ]
+
+    def products(
+        self,
+        terms: Sequence[Term],
+        direction: Sequence[Operand],
+        rows: int,
+        block: Sequence[Factors] | None,
+    ) -> Any:
+        """One block's inner products, summed over the terms: an array at the site, else None."""
+        total = shared(np.zeros(rows, np.int64))
+        for index, (term, matrix) in enumerate(zip(terms, direction, strict=True)):
+            inputs, deltas = block[index] if block else (None, None)
+            product = self._multiply(self._input(SITE, term.input_shape(rows), inputs), matrix)
+            if term.factored:
+                share = term.by_row(product.share.numpy(), rows)
+                masked_deltas = self._input(SITE, share.shape, deltas)
+                product = self._multiply(masked_deltas, self._input(VALIDATOR, share.shape, share))
+                if deltas is not None:  # The site multiplies its own share of z by itself.
+                    product += shared(ring_product(deltas.reshape(share.shape), share))
+            total += shared(product.share.numpy().reshape(rows))
+        return _opened_to_site(total)
+
+    def beaver(self, shape: tuple[int, int], own: Array) -> Any:
+        """CrypTen's own product of the site's matrix and the validator's vector: the reference."""
+        at_site = self.masks.rank == SITE
+        matrix = own if at_site else np.zeros(shape, np.int64)
+        vector = np.zeros(shape[1], np.int64) if at_site else own
+        return _opened_to_site(shared(matrix).matmul(shared(vector)))
+
+    def _input(self, owner: int, shape: Shape, value: Array | None) -> Operand:
+        number = next(self.masks.numbers)
+        if self.masks.rank != owner:
+            return Operand(number, self.peer.receive(np.int64, shape))
+        if value is None:
+            raise ValueError("A party must supply its own inputs.")
+        mask, value = self.masks.mask(number, shape), value.reshape(shape)
+        self.peer.send(value - mask)
+        return Operand(number, mask if owner == SITE else value)
+
+    def _multiply(self, left: Operand, right: Operand) -> Any:
+        (groups, rows, width), columns = left.held.shape, right.held.shape[1]
+        request = Request(
+            next(self.masks.numbers), 0, left.number, right.number, groups, rows, columns, width
+        )
+        self.masks.ask(request)
+        return shared(ring_product(left.held, right.held)).add_(shared(self.masks.share(request)))
+
+
+def _opened_to_site(shares: Any) -> Array | None:
+    opened = shares.reveal(dst=SITE)
+    return None if opened is None else np.asarray(opened.numpy())
 
 
 @contextmanager
-def session(peer: Channel, dealer: Channel, *, rank: int, site: int) -> Iterator[None]:
+def session(peer: Channel, dealer: Channel, *, rank: int, site: int) -> Iterator[Session]:
     """A run of products between two parties, with masks that were never used before."""
-    triples = TripleSource(dealer, rank, site, agree_session(peer, rank))
-    with computation(peer, triples):
-        yield
-    triples.finish()
-
-
-def multiply_rows(rows: Array) -> NDArray[np.float64]:
-    """The site's side: each row's inner product with the validator's encoded vector.
-
-    The rows' scales never leave the site. The caller multiplies by the vector's unit.
-    """
-    encoded, units = fixed_point.encode(rows)
-    product = shared(encoded).matmul(shared(np.zeros(rows.shape[1], np.int64)))
-    return np.asarray(product.reveal(dst=SITE).numpy() * units)
-
-
-def supply_vector(encoded: NDArray[np.int64], rows: int) -> None:
-    """The validator's side of `multiply_rows`, for an agreed number of rows. It learns nothing."""
-    shared(np.zeros((rows, len(encoded)), np.int64)).matmul(shared(encoded)).reveal(dst=SITE)
+    masks = Masks.open(peer, dealer, rank=rank, site=site)
+    with computation(peer, masks):
+        yield Session(peer, masks)
+    masks.close()

@@ -1,113 +1,178 @@
-"""Every record's loss gradient at one point, from one forward and one backward pass.
+"""The scoring engine: every record's gradient at one point, from one pass forward and one back.
 
-A linear layer's gradient for a record is the outer product of the gradient at its output and
-its input. Norms, inner products and sums all follow from those two factors.
+Hooks keep each known layer's input and the gradient at its output. A parameter is taken from
+those only if the autograd graph shows that this one call was its only use, so tied, reused and
+functionally applied weights all go the general way of `any_model`.
 """
 
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
-from fedassay.valuation.models import unflatten
+from fedassay.valuation import any_model
+from fedassay.valuation.layers import Call, is_known
+from fedassay.valuation.models import spans, unflatten
+from fedassay.valuation.pieces import Piece, RecordGradients, Written
 
 BLANK = -100
 """The label of a padding row, whose loss and gradient are zero."""
 
-# Past this size a factor counts as not finite. Below it, no product of two factors overflows,
-# and no factor small enough to underflow in a norm can be multiplied back into significance.
-_LARGEST_FACTOR = 1e15
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits, labels, reduction="none", ignore_index=BLANK)
 
 
 @dataclass(frozen=True)
-class _Layer:
-    """Record i has weight gradient `outer(deltas[i], inputs[i])` and bias gradient `deltas[i]`."""
+class Network:
+    """A model in evaluation mode, with a loss that gives one number per record.
 
-    name: str
-    inputs: Tensor
-    deltas: Tensor
-
-
-@dataclass(frozen=True)
-class RecordGradients:
-    """One gradient per record. Where `finite` is false, the gradient and the loss are zero."""
+    `hooked` limits the layers that are hooked to those known to see one row per record.
+    """
 
     model: nn.Module
-    layers: list[_Layer]
+    loss: Callable[[Any, Tensor], Tensor] = cross_entropy
+    hooked: frozenset[str] | None = None
+
+    def losses(self, point: Mapping[str, Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
+        return self.loss(torch.func.functional_call(self.model, dict(point), (inputs,)), labels)
+
+    def gradients(self, flat: Tensor, inputs: Tensor, labels: Tensor) -> RecordGradients:
+        return self.backward(unflatten(self.model, flat), inputs, labels).gradients()
+
+    @torch.enable_grad()
+    def backward(self, point: Mapping[str, Tensor], inputs: Tensor, labels: Tensor) -> "Backward":
+        """Run a batch with the trainable parameters at `point`."""
+        point = {name: tensor.detach().requires_grad_() for name, tensor in point.items()}
+        seen: dict[str, list[_Seen]] = defaultdict(list)
+        with ExitStack() as hooks:
+            for name, module in self.model.named_modules():
+                if is_known(module) and (self.hooked is None or name in self.hooked):
+                    keep = partial(_keep, seen[name])
+                    hooks.enter_context(module.register_forward_hook(keep, prepend=True))
+            losses = self.losses(point, inputs, labels)
+        uses = _uses(losses)
+        candidates = {}
+        for name, calls in seen.items():
+            weight, bias = (f"{name}.{part}".lstrip(".") for part in ("weight", "bias"))
+            own = [each for each in (weight, bias) if each in point]
+            sole = weight in own and all(uses[id(point[each])] == 1 for each in own)
+            if sole and len(calls) == 1 and calls[0].fits(len(labels)):
+                candidates[name] = (calls[0], weight, bias if bias in own else None)
+        edges = [call.edge for call, _, _ in candidates.values()]
+        deltas = torch.autograd.grad(losses.sum(), edges, allow_unused=True) if edges else ()
+        covered = {
+            name: Call(
+                call.layer, weight, bias, call.inputs.detach(), delta, not call.inputs.requires_grad
+            )
+            for (name, (call, weight, bias)), delta in zip(candidates.items(), deltas, strict=True)
+            if delta is not None
+        }
+        taken = {each for call in covered.values() for each in (call.weight, call.bias)}
+        rest = {name: each for name, each in point.items() if name not in taken and uses[id(each)]}
+        return Backward(self, point, inputs, labels, losses.detach(), covered, rest)
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A finished pass. `calls` are the hooked layers by name, and `rest` the other parameters."""
+
+    network: Network
+    point: Mapping[str, Tensor]
+    inputs: Tensor
+    labels: Tensor
     losses: Tensor
-    norms: Tensor
-    finite: Tensor
+    calls: Mapping[str, Call]
+    rest: Mapping[str, Tensor]
 
-    def scaled(self, scales: Tensor) -> "RecordGradients":
-        """Each record's gradient times its own non-negative scale."""
-        layers = [
-            replace(layer, deltas=layer.deltas * scales.to(layer.deltas.dtype)[:, None])
-            for layer in self.layers
-        ]
-        return replace(self, layers=layers, norms=self.norms * scales)
-
-    def dot(self, vectors: Tensor) -> Tensor:
-        """Inner products with flat vectors (vectors, parameters), shape (records, vectors)."""
-        parts = unflatten(self.model, vectors)
-        total = torch.zeros(len(self.norms), len(vectors), dtype=torch.float64)
-        for layer in self.layers:
-            weights, biases = parts[f"{layer.name}.weight"], parts[f"{layer.name}.bias"]
-            change = torch.einsum("ri,voi->rvo", layer.inputs, weights) + biases
-            total += (change * layer.deltas[:, None]).sum(dim=2)
+    @torch.enable_grad()
+    def dot(self, direction: Mapping[str, Tensor]) -> Tensor:
+        """Each record's inner product with `direction`. No gradient is formed."""
+        total = torch.zeros_like(self.losses, dtype=torch.float64)
+        for call in self.calls.values():
+            total += call.dot(direction)
+        if self.rest:
+            total += any_model.forward_dot(
+                self._losses, self.rest, direction, self.inputs, self.labels
+            )
         return total
 
-    def sum(self) -> Tensor:
-        """The flat sum over the records."""
-        parts = [
-            ((layer.deltas.T @ layer.inputs).flatten(), layer.deltas.sum(dim=0))
-            for layer in self.layers
+    @torch.enable_grad()
+    def squared_norms(self) -> Tensor:
+        total, places = (
+            torch.zeros_like(self.losses, dtype=torch.float64),
+            spans(self.network.model),
+        )
+        for call in self.calls.values():
+            total += call.squared_norms(places)
+        if self.rest:
+            total += any_model.reduce_gradients(
+                self._losses,
+                self.rest,
+                self.inputs,
+                self.labels,
+                lambda _, rows: rows.double().square().sum(dim=1),
+            )
+        return total
+
+    @torch.enable_grad()
+    def gradients(self) -> RecordGradients:
+        """The gradients in a form that can be clipped, summed or multiplied in MPC."""
+        places = spans(self.network.model)
+        pieces: list[Piece] = [
+            piece for call in self.calls.values() for piece in call.pieces(places)
         ]
-        return torch.cat([part for pair in parts for part in pair])
+        if self.rest:
+            written = any_model.write_gradients(self._losses, self.rest, self.inputs, self.labels)
+            pieces += [Written(places[name], values) for name, values in written.items()]
+        return RecordGradients.of(pieces, max(span.stop for span in places.values()), self.losses)
 
-    def dense(self) -> Tensor:
-        """The gradients written out, shape (records, parameters)."""
-        parts = [
-            ((layer.deltas[:, :, None] * layer.inputs[:, None]).flatten(1), layer.deltas)
-            for layer in self.layers
-        ]
-        return torch.cat([part for pair in parts for part in pair], dim=1)
+    def _losses(self, rest: Mapping[str, Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
+        fixed = {name: tensor.detach() for name, tensor in self.point.items()}
+        return self.network.losses(fixed | dict(rest), inputs, labels)
 
 
-def record_gradients(
-    model: nn.Module, point: Tensor, inputs: Tensor, labels: Tensor
-) -> RecordGradients:
-    """The cross-entropy gradients of a stack of linear layers whose flat parameters are `point`."""
-    parameters = unflatten(model, point)
-    seen: list[tuple[str, Tensor, Tensor]] = []
-    with torch.enable_grad():
-        flow = inputs
-        for name, module in model.named_children():
-            if isinstance(module, nn.Linear):
-                output = nn.functional.linear(
-                    flow, parameters[f"{name}.weight"], parameters[f"{name}.bias"]
-                )
-                seen.append((name, flow.detach(), output.requires_grad_()))
-                flow = output
-            else:
-                flow = module(flow)
-        losses = nn.functional.cross_entropy(flow, labels, reduction="none", ignore_index=BLANK)
-        deltas = torch.autograd.grad(losses.sum(), [output for _, _, output in seen])
-    layers = [
-        _Layer(name, given, delta) for (name, given, _), delta in zip(seen, deltas, strict=True)
-    ]
+@dataclass(frozen=True)
+class _Seen:
+    layer: Any
+    inputs: Tensor
+    version: int
+    edge: Any
 
-    sizes = torch.stack(
-        [
-            torch.linalg.vector_norm(factor, dim=1, dtype=torch.float64)
-            for layer in layers
-            for factor in (layer.inputs, layer.deltas)
-        ]
-    )
-    finite = (sizes < _LARGEST_FACTOR).all(dim=0) & losses.isfinite()
-    norms = ((sizes[0::2] ** 2 + 1) * sizes[1::2] ** 2).sum(dim=0).sqrt()
-    if not finite.all():
-        keep = finite[:, None]
-        layers = [_Layer(x.name, x.inputs.where(keep, 0), x.deltas.where(keep, 0)) for x in layers]
-    return RecordGradients(
-        model, layers, losses.detach().where(finite, 0), norms.where(finite, 0), finite
-    )
+    def fits(self, records: int) -> bool:
+        """Whether the input has a row per record, and nothing has overwritten it since."""
+        axes = 1 if isinstance(self.layer, nn.Embedding) else int(self.layer.weight.ndim)
+        batched = self.inputs.ndim >= axes and len(self.inputs) == records
+        return batched and self.edge is not None and self.inputs._version == self.version
+
+
+def _keep(
+    calls: list[_Seen], layer: nn.Module, given: tuple[Tensor, ...], output: Tensor
+) -> Tensor:
+    # An in-place operation on a view would route its gradient around the edge kept here.
+    output = output.clone() if output._is_view() else output
+    edge = get_gradient_edge(output) if given and output.requires_grad else None
+    inputs = given[0] if given else output
+    calls.append(_Seen(layer, inputs, inputs._version, edge))
+    return output
+
+
+def _uses(losses: Tensor) -> Counter[int]:
+    """How many operations behind `losses` read each leaf tensor, by its id."""
+    uses: Counter[int] = Counter()
+    waiting: list[Any] = [losses.grad_fn] if losses.grad_fn else []
+    visited = set(waiting)
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if hasattr(node, "variable"):
+                uses[id(node.variable)] += 1
+            elif node is not None and node not in visited:
+                visited.add(node)
+                waiting.append(node)
+    return uses

@@ -4,20 +4,24 @@
 
 `u_t` is the mean validation gradient, taken where the method says. `centre_t` is the mean of the
 points at which the site took its steps in round t: for a quadratic loss, the gradient there is
-exactly the mean of the gradients that it applied.
+exactly the mean of the gradients that it applied. For the same reason, a stretch of rounds can
+be scored as one, at the mean of their points and with the sum of their weights.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from fedassay.arrays import Array
+from fedassay.sizing import parameter_count
 from fedassay.study import Study
-from fedassay.valuation.gradients import RecordGradients, record_gradients
+from fedassay.valuation.gradients import BLANK, Network
+from fedassay.valuation.models import build_model
+from fedassay.valuation.pieces import RecordGradients
+from fedassay.valuation.sketch import Sketch
 
 
 def direction_points(study: Study, checkpoints: Array) -> Array:
@@ -26,10 +30,17 @@ def direction_points(study: Study, checkpoints: Array) -> Array:
     The gradient at a round's midpoint is `g + H D / 2` up to second order in the step D, which
     gives In-run Shapley without a Hessian. TracIn and first order use the round's start.
     """
-    checkpoints = checkpoints.astype(np.float64)
     if study.valuation.second_order:
-        return np.asarray((checkpoints[:-1] + checkpoints[1:]) / 2)
+        return np.asarray(checkpoints[:-1] / 2 + checkpoints[1:] / 2)
     return checkpoints[:-1]
+
+
+def by_stretch(study: Study, by_round: Array) -> Array:
+    """The mean point of each stretch of rounds that is scored as one."""
+    if len(study.stretches) == len(by_round):
+        return by_round
+    means = [by_round[rounds].mean(axis=0, dtype=np.float64) for rounds in study.stretches]
+    return np.array(means, dtype=np.float32)
 
 
 def exposure(study: Study) -> float:
@@ -42,11 +53,53 @@ def exposure(study: Study) -> float:
 
 
 @dataclass(frozen=True)
-class Scores:
-    """One entry per record. `products` has the values, or the features for a secure product."""
+class Scorer:
+    """A study's network on a party's device. Both sides of a product use the same one."""
 
-    products: Array
+    study: Study
+    device: str = "cpu"
+
+    def at(self, inputs: Array, labels: Array) -> Callable[[Array], RecordGradients]:
+        """The block's gradients as a function of the point."""
+        with torch.device("meta"):  # Every parameter comes from the point.
+            network = Network(build_model(self.study))
+        block = self.tensor(inputs), self.tensor(labels)
+        return lambda point: network.gradients(self.tensor(point), *block)
+
+    def tensor(self, array: Array) -> torch.Tensor:
+        return torch.tensor(array, device=self.device)  # A copy: Ray's arrays are shared.
+
+    def sketched(self, gradients: RecordGradients, stretch: int) -> RecordGradients:
+        valuation = self.study.valuation
+        if valuation.sketch is None:
+            return gradients
+        return Sketch(valuation.sketch, valuation.sketch_seed).apply(gradients, stretch)
+
+    def blank(self) -> RecordGradients:
+        """A padding row's gradient, whose pieces have the shapes of any record's."""
+        inputs = np.zeros((1, self.study.inputs), np.float32)
+        point = np.zeros(parameter_count(self.study), np.float32)
+        return Scorer(self.study).at(inputs, np.array([BLANK]))(point)
+
+    def footprint(self) -> int:
+        """About how many numbers one record takes up during one pass."""
+        pieces = sum(piece.numbers for piece in self.blank().pieces) + 4 * (
+            self.study.valuation.sketch or 0
+        )
+        convolved = self.study.model.kind == "cnn" and self.study.image
+        return pieces + (self.study.inputs * self.study.model.channels[0] if convolved else 0)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One entry per record. `products` has the values, or what a secure product needs for them.
+
+    `feature_norms` and `reach` scale the validator's noise and the sketch's error.
+    """
+
+    products: Any
     feature_norms: Array
+    reach: Array
     suspicion: Array
     finite: Array
 
@@ -59,53 +112,45 @@ class Scores:
 
 @dataclass(frozen=True)
 class Features:
-    """A site's side of the product. `centres` is (rounds, parameters)."""
+    """A site's side of the product: one centre, and the direction's length, per stretch."""
 
-    model: nn.Module
+    scorer: Scorer
     centres: Array
-    weight: float
-    clip: float
-    self_influence: bool
+    direction_norms: Array
 
-    def score(self, inputs: Array, labels: Array, direction: Array | None = None) -> Scores:
-        """Score a block against `direction`, or without one write its features out."""
-        squared_norms, suspicion = torch.zeros(2, len(labels), dtype=torch.float64)
-        finite = torch.ones(len(labels), dtype=torch.bool)
-        products = []
-        for index, gradients in enumerate(self._gradients(inputs, labels)):
-            features = gradients.scaled(self.weight * (self.clip / gradients.norms).clamp(max=1))
-            squared_norms += features.norms**2
-            finite &= gradients.finite
-            if self.self_influence:
-                suspicion += self.weight * gradients.norms**2
-            else:
-                # Round t has weight in proportion to t: an early model knows little of any label.
-                suspicion += gradients.losses * (index + 1) / math.comb(len(self.centres) + 1, 2)
-            if direction is None:
-                products.append(features.dense())
-            else:
-                products.append(
-                    features.dot(torch.tensor(direction[index : index + 1], dtype=torch.float32))
-                )
-        joined = torch.cat(products, dim=1)
-        return Scores(
-            products=(joined if direction is None else joined.sum(dim=1)).numpy(),
-            feature_norms=squared_norms.sqrt().numpy(),
-            suspicion=suspicion.numpy(),
-            finite=finite.numpy(),
-        )
+    def score(
+        self, inputs: Array, labels: Array, combine: Callable[[Iterator[RecordGradients]], Any]
+    ) -> Scores:
+        """Hand a block's features, one stretch at a time, to `combine`."""
+        scorer, study = self.scorer, self.scorer.study
+        squared_norms, squared_reach, suspicion, broken = scorer.tensor(np.zeros((4, len(labels))))
+        gradients_at = scorer.at(inputs, labels)
 
-    def _gradients(self, inputs: Array, labels: Array) -> Iterator[RecordGradients]:
-        block = torch.tensor(inputs), torch.tensor(labels)
-        for centre in self.centres:
-            yield record_gradients(self.model, torch.tensor(centre), *block)
+        def features() -> Iterator[RecordGradients]:
+            for index, rounds in enumerate(study.stretches):
+                gradients, weight = gradients_at(self.centres[index]), exposure(study) * len(rounds)
+                if study.valuation.suspicion == "self_influence":
+                    suspicion.add_(weight * gradients.norms**2)
+                else:  # Round t has weight in proportion to t: an early model knows little.
+                    share = (sum(rounds) + len(rounds)) / sum(range(study.training.rounds + 1))
+                    suspicion.add_(share * gradients.losses)
+                clipped = gradients.clipped(study.training.clip, weight)
+                sketched = scorer.sketched(clipped, index)
+                squared_reach.add_((clipped.norms * float(self.direction_norms[index])) ** 2)
+                squared_norms.add_(sketched.norms**2)
+                broken.add_(~sketched.finite)
+                yield sketched
 
+        products = combine(features())
+        columns = squared_norms.sqrt(), squared_reach.sqrt(), suspicion, broken == 0
+        return Scores(products, *(column.cpu().numpy() for column in columns))
 
-def site_features(study: Study, model: nn.Module, centres: Array) -> Features:
-    return Features(
-        model,
-        centres,
-        weight=exposure(study),
-        clip=study.training.clip,
-        self_influence=study.valuation.suspicion == "self_influence",
-    )
+    def against(self, direction: Array, inputs: Array, labels: Array) -> Scores:
+        """Score a block against a direction that the site holds."""
+
+        def values(features: Iterator[RecordGradients]) -> Array:
+            pairs = zip(features, direction, strict=True)
+            products = [each.dot(self.scorer.tensor(part[None]).float()) for each, part in pairs]
+            return torch.cat(products, dim=1).sum(dim=1).cpu().numpy()
+
+        return self.score(inputs, labels, values)

@@ -1,6 +1,5 @@
-"""The models that a study can name, and their parameters as one flat vector."""
+"""The models that a study can name, and any model's trainable parameters as one flat vector."""
 
-import itertools
 import math
 from collections.abc import Callable
 
@@ -9,22 +8,45 @@ import torch
 from torch import nn
 
 from fedassay.arrays import Array
+from fedassay.sizing import KERNEL, layers
 from fedassay.study import Study
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU, "sigmoid": nn.Sigmoid}
+_PREDICTION_NUMBERS = 1 << 18
 
 
 def build_model(study: Study) -> nn.Module:
-    """The study's network, with one logit per class. Checkpoints supply its parameters."""
-    hidden = study.model.hidden if study.model.kind == "mlp" else ()
-    layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise([study.inputs, *hidden, len(study.label.classes)]):
-        layers += [nn.Linear(inputs, outputs), _ACTIVATIONS[study.model.activation]()]
-    return nn.Sequential(*layers[:-1])
+    """The study's network, from flat inputs to one logit per class. Checkpoints set its weights."""
+    activation = _ACTIVATIONS[study.model.activation]
+    convolutions: list[nn.Module] = []
+    dense: list[nn.Module] = []
+    for layer in layers(study):
+        if layer.convolution:
+            convolution = nn.Conv2d(layer.inputs, layer.outputs, KERNEL, padding=KERNEL // 2)
+            convolutions += [convolution, nn.MaxPool2d(2), activation()]
+        else:
+            dense += [nn.Linear(layer.inputs, layer.outputs), activation()]
+    if convolutions and study.image:
+        convolutions = [nn.Unflatten(1, study.image), *convolutions, nn.Flatten()]
+    return nn.Sequential(*convolutions, *dense[:-1]).eval()
 
 
-def parameter_count(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: each for name, each in model.named_parameters() if each.requires_grad}
+
+
+def spans(model: nn.Module) -> dict[str, slice]:
+    """Where each trainable parameter lies in the flat vector."""
+    found, start = {}, 0
+    for name, parameter in trainable(model).items():
+        found[name] = slice(start, start := start + parameter.numel())
+    return found
+
+
+def unflatten(model: nn.Module, flat: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Views of `flat`, named and shaped like the model's trainable parameters."""
+    named = trainable(model)
+    return {name: flat[span].view(named[name].shape) for name, span in spans(model).items()}
 
 
 def first_checkpoint(model: nn.Module, normal: Callable[[tuple[int, ...]], Array]) -> Array:
@@ -37,30 +59,17 @@ def first_checkpoint(model: nn.Module, normal: Callable[[tuple[int, ...]], Array
     parts = []
     for parameter in model.parameters():
         if parameter.ndim > 1 and parameter is not last.weight:
-            parts.append(normal((parameter.numel(),)) * math.sqrt(2 / len(parameter)))
+            fan_out = parameter.numel() / parameter.shape[1]
+            parts.append(normal((parameter.numel(),)) * math.sqrt(2 / fan_out))
         else:
             parts.append(np.zeros(parameter.numel()))
     return np.concatenate(parts).astype(np.float32)
 
 
-def unflatten(model: nn.Module, flat: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Views of the last axis of `flat`, named and shaped like the model's parameters."""
-    named = dict(model.named_parameters())
-    pieces = flat.split([parameter.numel() for parameter in named.values()], dim=-1)
-    return {
-        name: piece.unflatten(-1, parameter.shape)
-        for (name, parameter), piece in zip(named.items(), pieces, strict=True)
-    }
-
-
 def log_probabilities(model: nn.Module, checkpoint: Array, inputs: Array) -> Array:
     """Each record's log probability of each class, shape (records, classes)."""
     parameters = unflatten(model, torch.tensor(checkpoint))
+    blocks = torch.from_numpy(inputs).split(1 + _PREDICTION_NUMBERS // inputs.shape[1])
     with torch.no_grad():
-        logits = torch.cat(
-            [
-                torch.func.functional_call(model, parameters, block)
-                for block in torch.from_numpy(inputs).split(8192)
-            ]
-        )
+        logits = torch.cat([torch.func.functional_call(model, parameters, x) for x in blocks])
     return logits.double().log_softmax(dim=1).numpy()

@@ -35,7 +35,3 @@ class Trajectory:
         for round_updates in updates:
             checkpoints.append(advance(checkpoints[-1], round_updates, weights))
         return cls(np.stack(checkpoints), updates, weights)
-
-    def applied_updates(self) -> Array:
-        """What each site added to the model in each round."""
-        return np.asarray(self.updates * self.weights[:, None])

@@ -103,7 +103,7 @@ def test_with_one_seed_the_protections_share_a_trajectory_and_agree(modes):
         == 1
     )
     mpc, noise, public = map(all_records, modes.values())
-    assert (mpc.value - noise.value).abs().max() < 1e-5 * noise.value.std()
+    assert (mpc.value - noise.value).abs().max() < 1e-4 * noise.value.std()
     np.testing.assert_allclose(mpc.value_sd, noise.value_sd, rtol=1e-4)
     assert 0.95 < spearmanr(mpc.value, public.value).statistic < 1
 

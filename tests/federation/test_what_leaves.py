@@ -16,11 +16,13 @@ from support import changed, edit_rows, looks_uniform, patients, with_node
 from fedassay import FedassayError, RefusedError
 from fedassay.federation.in_process import DirectGrid, run_in_process
 from fedassay.federation.messages import pack, unpack
+from fedassay.nodes.exchange import direction_norms
+from fedassay.nodes.operands import Operands
 from fedassay.nodes.site import Site
-from fedassay.secure import fixed_point
 from fedassay.secure.channel import Channel
 from fedassay.secure.gate import Gate
 from fedassay.secure.mechanisms import Noise
+from fedassay.valuation.methods import Scorer
 
 
 def stored(folder):
@@ -64,6 +66,8 @@ def outline(replies, frames):
             for party, kind, arrays, _ in replies
         ],
         sorted((peer, [array.nbytes for array in sent]) for peer, sent in frames),
+        # Past the session's random name, all that goes to the dealer.
+        sorted(np.concatenate(sent)[4:].tolist() for peer, sent in frames if peer == "the dealer"),
     )
 
 
@@ -71,9 +75,11 @@ def public_replies(replies):
     return [arrays for _, kind, arrays, _ in replies if kind in ("query.join", "query.spent")]
 
 
-@pytest.mark.parametrize("protection", ["mpc", "noise"])
-def test_every_message_is_public_or_a_charged_release_or_a_share(study, tmp_path, protection):
-    study = changed(study, validation={"protection": protection})
+@pytest.mark.parametrize(("protection", "sketch"), [("mpc", None), ("mpc", 16), ("noise", None)])
+def test_every_message_is_public_or_a_charged_release_or_a_share(
+    study, tmp_path, protection, sketch
+):
+    study = changed(study, validation={"protection": protection}, valuation={"sketch": sketch})
     replies, frames = record(study, tmp_path / "run")
     for seed, party in enumerate((study.validator, *study.sites.values())):
         edit_rows(party, lambda _, seed=seed: patients("other", 20 + seed, 50 + seed))
@@ -88,31 +94,25 @@ def test_every_message_is_public_or_a_charged_release_or_a_share(study, tmp_path
         elif kind == "query.validate":
             release, direction = ledger["site_values", 0], ledger["direction", 0]
             assert np.array_equal(arrays.pop("site_values"), release["mean"])
-            size, variance = direction["mean"].size, direction["sd"] ** 2
-            squared = max(
-                (direction["mean"] ** 2).sum() - size * variance, (2 * size) ** 0.5 * variance
-            )
-            assert arrays.pop("direction_norm") == pytest.approx(squared**0.5)
+            norms = direction_norms(direction)
+            assert arrays.pop("direction_norm") == pytest.approx(np.linalg.norm(norms))
             assert arrays == {"sd": release["sd"], "count_error": release["count_error"]}
         else:
             assert kind in ("query.join", "query.spent") or not arrays
 
-    (unit,) = fixed_point.encode(direction["mean"].reshape(1, -1))[1]
+    _, scale = Operands.of(Scorer(study)).encode_direction(direction["mean"])
     shares, greetings = defaultdict(list), set()
     for peer, sent in frames:
         if peer == "the validator":
             greetings.add(sent[0].tobytes())
             shares[peer] += sent[1:]
-        elif peer == "the dealer":
-            *requests, farewell = sent
-            assert not farewell.any()
-            assert {tuple(r[4:]) for r in requests} <= {(0, 1, 260, size), (1, 1, 130, size)}
-        elif sent[0].dtype == bool:  # The validator to a site. The rest is from the dealer.
-            assert sent[1].tolist() == [direction["sd"], direction["count_error"], unit]
+        elif sent[0].dtype == bool:  # The validator to a site. The rest is the dealer's.
+            assert sent[1].tolist() == [direction["sd"], direction["count_error"], *norms]
             if protection == "noise":
                 assert np.array_equal(sent[2:], [direction["mean"]])
             else:
-                shares[peer] += sent[2:]
+                assert sent[2] == scale
+                shares[peer] += sent[3:]
     assert len(greetings) == 1
     assert any(shares.values()) == (protection == "mpc")
     for sent in filter(None, shares.values()):

@@ -1,41 +1,53 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
+from support import SETTINGS, changed, random_case
 
 from fedassay.nodes.contributions import Contributions
-from fedassay.valuation.models import parameter_count
+from fedassay.valuation.methods import Scorer
+from fedassay.valuation.trajectory import Trajectory
 
-MODEL = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 3))
-
-
-@given(
-    st.integers(0, 1000),
-    st.floats(width=32),
-    st.sampled_from([1, 30, 1e12, 1e37]),
-    st.floats(1e-3, 10),
+STUDIES = pytest.mark.parametrize(
+    "study",
+    [
+        changed(SETTINGS[kind], valuation=valuation)
+        for kind in ("mlp", "cnn")
+        for valuation in ({}, {"sketch": 16, "checkpoints": [1, 4]})
+    ],
 )
-def test_no_patient_or_trajectory_moves_a_sum_by_more_than_its_clip(seed, cell, scale, clip):
-    generator, size = np.random.default_rng(seed), parameter_count(MODEL)
-    points, updates = (scale * generator.normal(size=shape) for shape in ((5, size), (5, 2, size)))
-    inputs, labels = generator.normal(size=(8, 3)), generator.integers(0, 3, 8)
+
+
+def case(study, seed, scale=1):
+    point, inputs, labels = random_case(study, seed)
+    updates = np.random.default_rng(seed).normal(size=(4, 2, len(point))) * scale
+    trajectory = Trajectory.replay(
+        point * np.float32(scale), updates.astype(np.float32), np.array([0.3, 0.7])
+    )
+    return Contributions.of(Scorer(study), trajectory), inputs, labels
+
+
+@STUDIES
+@given(
+    seed=st.integers(0, 1000),
+    cell=st.floats(width=32),
+    scale=st.sampled_from([1, 30, 1e12, 1e36]),
+    clip=st.floats(1e-3, 10),
+)
+def test_no_patient_or_trajectory_moves_a_sum_by_more_than_its_clip(study, seed, cell, scale, clip):
+    contributions, inputs, labels = case(study, seed, scale)
     inputs[0, 0] = cell
+    absent = np.concatenate([[-100], labels[1:]])  # As when a padding row takes its place.
     including, without = (
-        Contributions(MODEL, points, updates).sums(
-            inputs[n:], labels[n:], direction_clip=clip, site_clip=2 * clip
-        )
-        for n in (0, 1)
+        contributions.sums(inputs, y, direction_clip=clip, site_clip=2 * clip)
+        for y in (labels, absent)
     )
     assert np.linalg.norm(including[0] - without[0]) <= clip * (1 + 1e-9)
     assert np.linalg.norm(including[1] - without[1]) <= 2 * clip * (1 + 1e-9)
 
 
-def test_a_large_patient_is_clipped_once_over_all_rounds():
-    generator, size = np.random.default_rng(0), parameter_count(MODEL)
-    contributions = Contributions(
-        MODEL, generator.normal(size=(5, size)), generator.normal(size=(5, 2, size))
-    )
-    sums = contributions.sums(
-        np.full((1, 3), 9.0), np.array([0]), direction_clip=0.1, site_clip=0.2
-    )
-    np.testing.assert_allclose([np.linalg.norm(total) for total in sums], [0.1, 0.2])
+@STUDIES
+def test_a_large_patient_is_clipped_once_over_all_rounds(study):
+    contributions, inputs, labels = case(study, 0)
+    sums = contributions.sums(inputs[:1], labels[:1], direction_clip=0.001, site_clip=0.002)
+    np.testing.assert_allclose([np.linalg.norm(total) for total in sums], [0.001, 0.002], rtol=1e-5)

@@ -2,84 +2,94 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import autograd, clipped
-from torch import nn
+from support import SETTINGS, autograd, changed, clipped, random_case
 
-from fedassay.nodes import workers
-from fedassay.nodes.dpsgd import train_round
+from fedassay.nodes import dpsgd, workers
 from fedassay.secure.accounting import Cost
 from fedassay.secure.mechanisms import Noise
 from fedassay.secure.randomness import stream
-from fedassay.study import Training
-from fedassay.valuation.models import parameter_count
+from fedassay.valuation.methods import Scorer
+from fedassay.valuation.models import build_model
 
-TRAINING = Training(learning_rate=0.5, clip=0.7)
-
-
-def network(hidden=4):
-    return nn.Sequential(nn.Linear(3, hidden), nn.ReLU(), nn.Linear(hidden, 2))
-
-
-def case(seed, count=12):
-    generator = np.random.default_rng(seed)
-    start = generator.normal(size=parameter_count(network())).astype(np.float32)
-    return (
-        start,
-        generator.normal(size=(count, 3)).astype(np.float32),
-        generator.integers(0, 2, count),
-    )
+WAYS = pytest.mark.parametrize("way", [dpsgd.hook_clipping, dpsgd.ghost_clipping])
+TRAINING = {"learning_rate": 0.5, "clip": 0.7}
 
 
 def source(cost):
     return Noise(cost, noise=stream(0, "noise"), sampling=stream(0, "sampling"))
 
 
-def train(start, inputs, labels, noise, model=None):
-    return train_round(
-        model or network(), start, inputs, labels, training=TRAINING, declared=20, noise=noise
-    )
-
-
-@pytest.mark.parametrize("numbers_per_block", [1 << 21, 60])
-def test_a_round_is_textbook_dp_sgd(monkeypatch, numbers_per_block):
-    monkeypatch.setattr(workers, "_BLOCK_NUMBERS", numbers_per_block)
-    (start, inputs, labels), cost = case(0), Cost(1.3, 0.6, 3)
+@WAYS
+@pytest.mark.parametrize(("kind", "numbers_per_block"), [("mlp", 1 << 21), ("mlp", 60), ("cnn", 1)])
+def test_a_round_is_textbook_dp_sgd(monkeypatch, way, kind, numbers_per_block):
+    monkeypatch.setattr(workers, "BLOCK_NUMBERS", numbers_per_block)
+    monkeypatch.setattr(dpsgd, "faster_clipping", way)
+    study, cost = changed(SETTINGS[kind], training=TRAINING), Cost(1.3, 0.6, 3)
+    start, inputs, labels = random_case(study, 0)
     points, twin = [start.astype(float)], source(cost)
     for _ in range(3):
         batch = twin.sample(len(labels))
-        gradients, _ = autograd(network(), points[-1], inputs[batch], labels[batch])
+        gradients, _ = autograd(build_model(study), points[-1], inputs[batch], labels[batch])
         total = twin.add(clipped(gradients, 0.7).sum(axis=0), sensitivity=0.7)
         points.append(points[-1] - 0.5 * total / (0.6 * 20))
-    done = train(start, inputs, labels, source(cost))
+    done = dpsgd.train_round(Scorer(study), start, inputs, labels, declared=20, noise=source(cost))
     np.testing.assert_allclose(done.update, points[-1] - start, atol=1e-5)
     np.testing.assert_allclose(done.centre, np.mean(points[:-1], axis=0), atol=1e-5)
 
 
-@given(st.integers(0, 1000), st.floats(width=32), st.sampled_from([1, 1e3, 1e18, 1e30]))
-def test_no_record_or_checkpoint_moves_a_step_by_more_than_the_clip(seed, cell, scale):
-    start, inputs, labels = case(seed)
+@WAYS
+@given(
+    st.sampled_from(["mlp", "cnn"]),
+    st.integers(0, 1000),
+    st.floats(width=32),
+    st.sampled_from([1, 1e3, 1e18, 1e30]),
+)
+def test_no_record_or_checkpoint_moves_a_step_by_more_than_the_clip(way, kind, seed, cell, scale):
+    study = changed(SETTINGS[kind], training=TRAINING)
+    (start, inputs, labels), (clipped_sum, _) = random_case(study, seed), way(Scorer(study))
     inputs[0, 0] = cell
+    including, without = (
+        clipped_sum(start * np.float32(scale), inputs[n:], labels[n:])[0] for n in (0, 1)
+    )
+    assert (including - without).norm() <= 0.7 * (1 + 1e-5)
 
-    def summed(first):
-        seen, noise = [], source(Cost(1))
-        noise.add = lambda total, sensitivity: seen.append((total, sensitivity)) or total
-        train(start * np.float32(scale), inputs[first:], labels[first:], noise)
-        return seen[0]
 
-    (including, sensitivity), (without, _) = summed(0), summed(1)
-    assert np.linalg.norm(including - without) <= sensitivity * (1 + 1e-5)
+@WAYS
+def test_a_checkpoint_made_to_cancel_cannot_break_the_clip(way):
+    """Equal, huge output weights make the hidden gradient pure rounding error."""
+    model = {"hidden": [1], "activation": "tanh"}
+    study = changed(SETTINGS["mlp"], model=model, training={"clip": 0.5})
+    clipped_sum, _ = way(Scorer(study))
+    for seed in range(100):
+        point, inputs, labels = random_case(study, seed)
+        point[: study.inputs + 1], point[-6:-3] = 0, 2.0**40
+        assert clipped_sum(point, inputs[:1], labels[:1])[0].norm() <= 0.5 * (1 + 1e-5)
 
 
 def test_an_empty_batch_gets_the_full_noise():
-    model, (_, inputs, labels) = network(2000), case(0)
-    start = np.zeros(parameter_count(model), np.float32)
-    done = train(start, inputs, labels, source(Cost(2, 1e-9, 4)), model)
+    study = changed(SETTINGS["mlp"], model={"hidden": [2000]}, training=TRAINING)
+    start, inputs, labels = random_case(study, 0)
+    done = dpsgd.train_round(
+        Scorer(study), start, inputs, labels, declared=20, noise=source(Cost(2, 1e-9, 4))
+    )
     assert done.update.std() == pytest.approx(0.5 / (1e-9 * 20) * 2 * 0.7 * 4**0.5, rel=0.03)
 
 
-def test_a_record_that_is_not_finite_counts_as_zero():
-    start, inputs, labels = case(0)
+@WAYS
+def test_a_record_that_is_not_finite_counts_as_zero(way):
+    (start, inputs, labels), (clipped_sum, _) = (
+        random_case(SETTINGS["mlp"], 0),
+        way(Scorer(SETTINGS["mlp"])),
+    )
     inputs[0] = np.nan
-    done, without = (train(start, inputs[n:], labels[n:], source(Cost(1))) for n in (0, 1))
-    assert (done.zeroed, without.zeroed) == (1, 0)
-    np.testing.assert_allclose(done.update, without.update, atol=1e-6)
+    (including, zeroed), (without, none) = (
+        clipped_sum(start, inputs[n:], labels[n:]) for n in (0, 1)
+    )
+    assert (zeroed, none) == (1, 0)
+    np.testing.assert_allclose(including, without, atol=1e-5)
+
+
+@pytest.mark.parametrize(("hidden", "way"), [(2, "hook_clipping"), (200, "ghost_clipping")])
+def test_the_way_is_chosen_by_the_models_size(hidden, way):
+    study = changed(SETTINGS["mlp"], model={"hidden": [hidden]})
+    assert dpsgd.faster_clipping(Scorer(study))[0].__qualname__.startswith(way)

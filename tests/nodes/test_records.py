@@ -8,7 +8,7 @@ from support import changed, edit_rows, set_cell
 
 from fedassay import InputError
 from fedassay.nodes.records import load_records
-from fedassay.study import INPUT_NORM
+from fedassay.sections import INPUT_NORM
 
 
 def load(study, **party):

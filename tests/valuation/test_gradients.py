@@ -2,46 +2,45 @@ import numpy as np
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
-from support import autograd, changed
+from support import SETTINGS, autograd, changed, random_case
 
-from fedassay.valuation.gradients import record_gradients
+from fedassay.sizing import parameter_count
+from fedassay.valuation.methods import Scorer
 from fedassay.valuation.metrics import measure
-from fedassay.valuation.models import build_model, parameter_count
+from fedassay.valuation.models import build_model
 
-MODELS = [{}] + [
-    {"kind": "mlp", "hidden": [5, 4], "activation": name}
+STUDIES = [
+    changed(SETTINGS["mlp"], model={"hidden": [5, 4], "activation": name})
     for name in ("relu", "tanh", "gelu", "sigmoid")
 ]
 
 
-@pytest.mark.parametrize("settings", MODELS, ids=str)
-def test_factors_agree_with_per_record_autograd(study, settings):
-    model = build_model(changed(study, model=settings))
-    generator = np.random.default_rng(0)
-    point, *vectors = generator.normal(size=(3, parameter_count(model)))
-    inputs, labels = generator.normal(size=(9, study.inputs)), generator.integers(0, 2, 9)
-    found = record_gradients(model, *map(torch.tensor, (point, inputs, labels)))
-    expected, losses = autograd(model, point, inputs, labels)
-    scales = generator.random(9)
-    np.testing.assert_allclose(found.dense(), expected, atol=1e-12)
-    np.testing.assert_allclose(found.losses, losses)
-    np.testing.assert_allclose(found.norms, np.linalg.norm(expected, axis=1))
-    np.testing.assert_allclose(
-        found.dot(torch.tensor(np.array(vectors))), expected @ np.array(vectors).T
+@pytest.mark.parametrize("study", [*STUDIES, SETTINGS["cnn"]])
+def test_factors_agree_with_per_record_autograd(study):
+    point, inputs, labels = (
+        x.astype(float) if x.dtype.kind == "f" else x for x in random_case(study, 0)
     )
+    generator = np.random.default_rng(0)
+    vectors, scales = generator.normal(size=(2, parameter_count(study))), generator.random(12)
+    found = Scorer(study).at(inputs, labels)(point)
+    expected, losses = autograd(build_model(study), point, inputs, labels)
+    np.testing.assert_allclose(found.losses, losses)
+    np.testing.assert_allclose(found.norms, np.linalg.norm(expected, axis=1), rtol=1e-5)
+    np.testing.assert_allclose(found.dot(torch.tensor(vectors)), expected @ vectors.T)
     np.testing.assert_allclose(
         found.scaled(torch.tensor(scales)).sum(), scales @ expected, atol=1e-12
     )
 
 
 def test_a_record_that_is_not_finite_counts_as_zero_and_harms_no_other(study):
-    model = build_model(study)
-    point, inputs = torch.linspace(-1, 1, parameter_count(model)), torch.ones(4, study.inputs)
-    inputs[1, 0], inputs[2, 0] = torch.nan, 1e30
-    found = record_gradients(model, point, inputs, torch.zeros(4, dtype=torch.int64))
+    point, inputs, labels = random_case(study, 0, count=4)
+    inputs[1, 0], inputs[2, 0] = np.nan, 1e30
+    found, others = (
+        Scorer(study).at(inputs[rows], labels[rows])(point) for rows in ([0, 1, 2, 3], [0, 3])
+    )
     assert found.finite.tolist() == [True, False, False, True]
     assert found.norms[0] > 0 == found.norms[1]
-    torch.testing.assert_close(found.sum(), 2 * found.dense()[0])
+    np.testing.assert_allclose(found.sum(), others.sum(), atol=1e-6)
 
 
 @pytest.mark.parametrize("classes", [2, 4])

@@ -3,6 +3,7 @@
 import importlib
 import os
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ _SILENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps to loopback on Linux too.
     "RAY_AUTH_MODE": "token",  # Other users of the machine can reach loopback.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # A task may use a GPU without reserving it.
 }
 _MOST_CPUS = 8  # Each worker holds a copy of torch.
 _OBJECT_STORE_BYTES = 512 << 20
@@ -23,7 +25,8 @@ _OBJECT_STORE_BYTES = 512 << 20
 def silent_environment(inherited: Mapping[str, str], scratch: Path) -> dict[str, str]:
     """The environment for a process that will import Ray or Flower, which read it on import.
 
-    Inherited settings for either are dropped, and so are proxies, which gRPC would obey.
+    Inherited settings for either are dropped, and so are proxies, which gRPC would obey. With
+    one thread to a process, sums come out the same on any number of cores.
     """
     kept = {
         name: value
@@ -33,12 +36,22 @@ def silent_environment(inherited: Mapping[str, str], scratch: Path) -> dict[str,
     return (
         kept
         | _SILENT
-        | {"FLWR_HOME": str(scratch / "flwr"), "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        | {
+            "FLWR_HOME": str(scratch / "flwr"),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "OMP_NUM_THREADS": "1",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
     )
 
 
+def most_cpus() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(_MOST_CPUS, allowed or 1)
+
+
 @contextmanager
-def embedded_ray(scratch: Path) -> Iterator[int]:
+def embedded_ray(scratch: Path, *, largest_message: int = 0) -> Iterator[int]:
     """Run Ray for the length of the block, and yield its number of CPUs."""
     if any(os.environ.get(name) != value for name, value in _SILENT.items()):
         raise RuntimeError("Ray starts only in a process that was given `silent_environment`.")
@@ -52,15 +65,14 @@ def embedded_ray(scratch: Path) -> Iterator[int]:
         if not hasattr(Node, starter):
             raise RuntimeError(f"This Ray has no {starter}, so it cannot be kept silent.")
         setattr(Node, starter, lambda *_, **__: None)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _MOST_CPUS
-    cpus = max(1, min(_MOST_CPUS, allowed, int(get_num_cpus())))
+    cpus = max(1, min(most_cpus(), int(get_num_cpus())))
     ray.init(
         address="local",
         num_cpus=cpus,
         num_gpus=0,
         include_dashboard=False,
         log_to_driver=False,
-        object_store_memory=_OBJECT_STORE_BYTES,
+        object_store_memory=max(_OBJECT_STORE_BYTES, 3 * largest_message),
         _node_ip_address="127.0.0.1",
         _temp_dir=str(scratch),
         # Ray would end a worker after one idle second, and a new one takes several to load torch.

@@ -1,0 +1,46 @@
+"""Whether this machine can hold a simulation, decided before anything is read or spent."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+from fedassay.errors import InputError
+from fedassay.nodes.cluster import OwnCluster
+from fedassay.nodes.embedded_ray import most_cpus
+from fedassay.sizing import memory_needs
+from fedassay.study import Study
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def memory_limit() -> float:
+    limit = float(psutil.virtual_memory().total)
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limit = min(limit, int(Path(path).read_text()))
+    return limit
+
+
+def require_memory(study: Study) -> None:
+    needs = memory_needs(study, most_cpus())
+    if (total := sum(needs.values())) > (limit := memory_limit()):
+        raise InputError(
+            f"This study needs about {total / 1e9:,.1f} GB of memory, and the machine has "
+            f"{limit / 1e9:,.1f} GB. To need less, {max(needs, key=needs.__getitem__)}."
+        )
+
+
+def require_hardware(study: Study) -> None:
+    """Every party's device is here, and its own cluster answers."""
+    clusters = set()
+    for party in study.parties.values():
+        gpu = (party.device or study.device) == "cuda"
+        if gpu:
+            from fedassay.valuation.devices import require_device  # Loading torch takes seconds.
+
+            require_device("cuda")
+        if party.ray:
+            clusters.add(OwnCluster(party.ray, party.ray_token, gpu))
+    for cluster in clusters:
+        cluster.check()

@@ -1,0 +1,158 @@
+"""A party's own Ray cluster, reached through a driver process of its own.
+
+A process can drive only one cluster with one token, and a simulated party already lives on the
+embedded one. The driver is the party's own child, on a private socket pair: what they exchange
+never crosses a trust boundary.
+"""
+
+import importlib.metadata
+import ipaddress
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedassay.arrays import Array
+from fedassay.errors import FedassayError, InputError
+from fedassay.nodes.embedded_ray import silent_environment
+from fedassay.text import read_text
+
+_CONNECT_SECONDS = 90
+Output = TypeVar("Output")
+
+
+@dataclass(frozen=True)
+class OwnCluster:
+    """Workers on the cluster whose head is at `address`. This machine must be one of its nodes."""
+
+    address: str
+    token: Path | None = None
+    gpu: bool = False
+
+    def check(self) -> None:
+        """Raise `InputError` unless the cluster takes our token and can run our tasks."""
+        try:
+            _Driver(self).close()
+        except FedassayError as error:
+            raise InputError(str(error)) from None
+
+    def __call__(
+        self, work: Callable[[Array, Array], Output], blocks: Iterable[tuple[Array, Array]]
+    ) -> Iterator[Output]:
+        driver, waiting = _Driver(self), iter(blocks)
+        try:
+            driver.pipe.send(work)
+            while (message := driver.receive())[0] != "done":
+                if message[0] == "next":
+                    driver.pipe.send(next(waiting, None))
+                else:
+                    yield message[1]
+        finally:
+            driver.close()
+
+
+class _Driver:
+    def __init__(self, cluster: OwnCluster) -> None:
+        self._address = cluster.address
+        host, port = cluster.address.rsplit(":", 1)
+        token = read_text(cluster.token).strip() if cluster.token else None
+        try:  # Ray itself would retry for minutes.
+            with socket.create_connection((host, int(port)), timeout=10) as probe:
+                local = ipaddress.ip_address(probe.getpeername()[0]).is_loopback
+        except OSError as error:
+            raise FedassayError(f"No Ray cluster answers at {cluster.address} ({error}).") from None
+        self._home = tempfile.TemporaryDirectory()
+        environment = silent_environment(os.environ, Path(self._home.name)) | {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if local else "1",
+            "RAY_AUTH_MODE": "token" if token else "disabled",
+            "RAY_AUTH_TOKEN": token or "",
+        }
+        ours, theirs = socket.socketpair()
+        arguments = [cluster.address, str(theirs.fileno()), str(int(cluster.gpu))]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                cwd=self._home.name,
+                env=environment,
+            )
+        self.pipe = Connection(ours.detach())
+        try:
+            if not self.pipe.poll(_CONNECT_SECONDS):
+                raise FedassayError(
+                    f"The Ray cluster at {cluster.address} ran no task in {_CONNECT_SECONDS} s. "
+                    "Check `ray_token`, and that it has a free CPU."
+                )
+            self.receive()
+        except BaseException:
+            self.close()
+            raise
+
+    def receive(self) -> tuple[str, Any]:
+        try:
+            kind, content = self.pipe.recv()
+        except (EOFError, OSError):
+            kind, content = "error", "the connection was lost"
+        if kind == "error":
+            raise FedassayError(f"The Ray cluster at {self._address} cannot be used: {content}")
+        return kind, content
+
+    def close(self) -> None:
+        self.pipe.close()
+        self._process.kill()
+        self._process.communicate()
+        self._home.cleanup()
+
+
+def _drive(address: str, pipe: Connection, gpu: bool) -> None:
+    import ray
+
+    from fedassay.nodes.workers import on_ray
+
+    def blocks() -> Iterator[tuple[Array, Array]]:
+        while True:
+            pipe.send(("next", None))
+            if (block := pipe.recv()) is None:
+                return
+            yield block
+
+    def installed() -> str:
+        return importlib.metadata.version("fedassay")
+
+    ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    if gpu and not ray.cluster_resources().get("GPU"):
+        raise FedassayError('it has no GPU, but device = "cuda"')
+    if (theirs := ray.get(ray.remote(installed).remote())) != installed():
+        raise FedassayError(f"it runs fedassay {theirs}, and this is {installed()}")
+    pipe.send(("ready", None))
+    for output in on_ray(pipe.recv(), blocks(), cpus=1, gpus=int(gpu)):
+        pipe.send(("output", output))
+    pipe.send(("done", None))
+
+
+def _main() -> None:
+    def end_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(0)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    pipe = Connection(int(sys.argv[2]))
+    try:
+        _drive(sys.argv[1], pipe, gpu=sys.argv[3] == "1")
+    except Exception as error:
+        pipe.send(("error", " ".join(str(error).split())))
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,250 @@
+"""The tables of a study file, each checked on its own."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from fedassay.text import listing, suggestion
+
+SMALLEST_EPSILON = 0.001
+LARGEST_EPSILON = 10_000.0
+INPUT_NORM = 3.0
+IMAGE_NORM = 6.0  # The same bound for images, which in practice stay far below theirs.
+# A linear model's loss has curvature at most (norm^2 + 1) / 2, and SGD is stable up to 2 over that.
+STABLE_LEARNING_RATE = 4 / (INPUT_NORM**2 + 1)
+
+
+def _spelling(value: object) -> str:
+    if not isinstance(value, str | int | float):
+        raise ValueError("must be text, a number, true or false")
+    return str(value).lower() if isinstance(value, bool) else str(value).strip()
+
+
+def _one_or_many(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _epsilon(value: float) -> float:
+    if not value > 0:
+        raise ValueError(f"must be positive, or inf to switch the noise off, but is {value:g}")
+    if value != math.inf and not SMALLEST_EPSILON <= value <= LARGEST_EPSILON:
+        raise ValueError(
+            f"must lie between {SMALLEST_EPSILON:g} and {LARGEST_EPSILON:g}, or be inf, "
+            f"but is {value:g}"
+        )
+    return value
+
+
+def _address(address: str) -> str:
+    if not (match := re.fullmatch(r"[\w.-]+:([0-9]{1,5})", address)) or int(match[1]) > 65535:
+        raise ValueError(f'must be "host:port", as given to `ray start`, but is {address!r}')
+    return address
+
+
+def require_distinct(what: str, words: Iterable[str]) -> None:
+    for word, count in Counter(words).items():
+        if count > 1:
+            raise ValueError(f"{what} {word!r} is given more than once")
+
+
+Spelling = Annotated[str, BeforeValidator(_spelling)]
+Spellings = Annotated[tuple[Spelling, ...], BeforeValidator(_one_or_many)]
+Name = Annotated[str, Field(strict=True, min_length=1)]
+Count = Annotated[int, Field(strict=True, gt=0)]
+Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Epsilon = Annotated[float, Field(strict=True), AfterValidator(_epsilon)]
+Counts = Annotated[tuple[Count, ...], BeforeValidator(_one_or_many), Field(min_length=1)]
+Device = Literal["cpu", "cuda"]
+Delta = Annotated[Finite, Field(ge=1e-30, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_keys(cls, given: object) -> object:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                hint = suggestion(key, cls.model_fields)
+                hint = hint or f" The keys here are {listing(cls.model_fields)}."
+                raise ValueError(f"unknown key {key!r}.{hint}")
+        return given
+
+
+class Table(Section):
+    """How every party's file is laid out."""
+
+    id: Name | None = None
+    patient: Name | None = None
+    columns: tuple[Name, ...] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        # Ignoring this key would promise each patient a guarantee that only each row gets.
+        if self.patient is not None and self.patient != self.id:
+            raise ValueError(
+                "`patient` is not supported: the guarantee is per row. "
+                "Keep one row per patient and remove the key"
+            )
+        require_distinct("column", self.columns or ())
+        return self
+
+
+class Label(Section):
+    """The outcome column. `classes` maps each class to its spellings in the files."""
+
+    column: Name
+    classes: dict[str, Annotated[Spellings, Field(min_length=1)]]
+    missing: Spellings = ()
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _list_as_table(cls, classes: object) -> object:
+        if not isinstance(classes, list | tuple):
+            return classes
+        names = [_spelling(name) for name in classes]
+        require_distinct("class", names)
+        return {name: [name] for name in names}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.classes) < 2:
+            raise ValueError("`classes` needs at least two classes")
+        spellings = [word for words in self.classes.values() for word in words]
+        require_distinct("label", [*spellings, *self.missing])
+        return self
+
+
+class Feature(Section):
+    """A number with a public `range`, a category with `levels`, or an image with a `shape`."""
+
+    range: tuple[Finite, ...] | None = None
+    levels: Annotated[Spellings, Field(min_length=1)] | None = None
+    shape: Annotated[Counts, Field(max_length=3)] | None = None
+    missing: Spellings = ()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.shape and (len(self.shape) < 2 or not self.range or self.missing):
+            raise ValueError(
+                "an image has `shape` ([height, width] or [height, width, channels]) and the "
+                "`range` of its pixels, and no other key"
+            )
+        if (self.range is None) == (self.levels is None):
+            raise ValueError("give either `range` (for a number) or `levels` (for a category)")
+        if self.range is not None and not (
+            len(self.range) == 2 and 0 < self.range[1] - self.range[0] < math.inf
+        ):
+            raise ValueError("`range` must be [low, high], with low below high")
+        require_distinct("level", [*(self.levels or ()), *self.missing])
+        return self
+
+    @property
+    def width(self) -> int:
+        """Model inputs: one per pixel or level, or a number and its missing flag."""
+        if self.shape:
+            return math.prod(self.shape)
+        return len(self.levels) if self.levels else 2
+
+
+class Model(Section):
+    kind: Literal["linear", "mlp", "cnn"] = "linear"
+    hidden: Counts = (16,)
+    activation: Literal["relu", "tanh", "gelu", "sigmoid"] = "relu"
+    channels: Counts = (16, 32)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        unused = {"linear": ("hidden", "activation", "channels"), "mlp": ("channels",), "cnn": ()}
+        for key in unused[self.kind]:
+            if getattr(self, key) != Model.model_fields[key].default:
+                raise ValueError(f'`{key}` does not apply to kind = "{self.kind}"')
+        return self
+
+
+class Training(Section):
+    """Federated DP-SGD. Each site spends (`epsilon`, `delta`) over the whole run."""
+
+    rounds: Annotated[Count, Field(le=10_000)] = 20
+    local_steps: Annotated[Count, Field(le=10_000)] = 5
+    sample_rate: Annotated[Finite, Field(gt=0, le=1)] = 0.2
+    learning_rate: Annotated[Finite, Field(gt=0, le=1e6)] = STABLE_LEARNING_RATE
+    clip: Annotated[Finite, Field(ge=1e-6, le=1e6)] = 3.0
+    epsilon: Epsilon = 4.0
+    delta: Delta = 1e-5
+
+
+class Validation(Section):
+    """How the validation set is protected, and what the validator spends on it."""
+
+    protection: Literal["mpc", "noise", "public"] = "mpc"
+    epsilon: Epsilon = 1.0
+    delta: Delta = 1e-5
+
+    @property
+    def budget(self) -> float:
+        """The epsilon that calibrates the noise: a public set needs none."""
+        return math.inf if self.protection == "public" else self.epsilon
+
+
+class Valuation(Section):
+    method: Literal["in_run_shapley", "tracin"] = "in_run_shapley"
+    order: Annotated[Count, Field(le=2)] | None = None
+    suspicion: Literal["loss", "self_influence"] = "loss"
+    checkpoints: Count | tuple[Count, ...] | None = None
+    sketch: Annotated[Count, Field(ge=16)] | None = None
+    sketch_seed: Annotated[int, Field(strict=True)] = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.method == "tracin" and self.order == 2:
+            raise ValueError('`tracin` is first order; use method = "in_run_shapley" for order 2')
+        return self
+
+    @property
+    def second_order(self) -> bool:
+        return self.method == "in_run_shapley" and self.order != 1
+
+
+class Party(Section):
+    """A holder of records. `records` is a public upper bound; the rest is local."""
+
+    records: Annotated[Count, Field(le=1_000_000_000)]
+    path: Path | None = None
+    where: dict[str, Annotated[Spellings, Field(min_length=1)]] = {}
+    rows: Annotated[Counts, Field(max_length=2)] | None = None
+    prefix: Annotated[str, Field(strict=True)] = ""
+    decimal: Literal[".", ","] | None = None
+    device: Device | None = None
+    ray: Annotated[str, AfterValidator(_address)] | None = None
+    ray_token: Path | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rows and not (len(self.rows) == 2 and self.rows[0] <= self.rows[1]):
+            raise ValueError("`rows` must be [first, last], counted from 1")
+        if self.ray_token and not self.ray:
+            raise ValueError("`ray_token` needs the cluster's address in `ray`")
+        return self
+
+    def with_paths(self, locate: Callable[[Path], Path]) -> Self:
+        paths = {"path": self.path, "ray_token": self.ray_token}
+        return self.model_copy(update={key: locate(path) for key, path in paths.items() if path})
+
+
+class ValidatorParty(Party):
+    name: Name = "validator"

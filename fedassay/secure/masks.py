@@ -1,0 +1,128 @@
+"""Masks, and their products, from a dealer that holds no data and remembers nothing.
+
+For a session, the dealer gives each party a 32-byte key from which it derives all its masks.
+For each product of masks it then sends the site one correction: that product, less a share that
+the validator derives for itself. The validator needs nothing more from the dealer.
+
+A mask is bound to its number and shape, and the validator's share to the whole request, so no
+two different requests tell the site anything when compared. Both parties put a fresh nonce into
+the session's name: neither can make the other use a mask twice.
+"""
+
+import hashlib
+import hmac
+import itertools
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fedassay.arrays import Array
+from fedassay.errors import ProtocolError
+from fedassay.secure.channel import Channel
+from fedassay.secure.randomness import KEY_BYTES, Stream
+
+SITE, VALIDATOR = 0, 1
+_SESSION_WORDS = 4
+
+Shape = tuple[int, int, int]
+
+
+def ring_product(left: Array, right: Array) -> Array:
+    """(groups, rows, width) times (groups, columns, width), modulo 2^64."""
+    if len(left) == 1 and right.shape[1] >= 16:  # Torch is the faster on wide products only.
+        return (torch.from_numpy(left[0]) @ torch.from_numpy(right[0]).T).numpy()[None]
+    return np.asarray(np.einsum("grw,gcw->grc", left, right))
+
+
+class Request(NamedTuple):
+    """The product of masks `left` and `right`: the site's and the validator's.
+
+    In a Beaver triple, each of the two is instead the sum of both parties' masks.
+    """
+
+    number: int
+    beaver: int
+    left: int
+    right: int
+    groups: int
+    rows: int
+    columns: int
+    width: int
+
+    @property
+    def shapes(self) -> tuple[Shape, Shape, Shape]:
+        groups, rows, columns, width = self[4:]
+        return (groups, rows, width), (groups, columns, width), (groups, rows, columns)
+
+
+def _derive(key: bytes, label: bytes, words: tuple[int, ...], shape: Shape) -> Array:
+    return Stream(hmac.digest(key, label + np.array(words, "<i8").tobytes(), "sha256")).ring(shape)
+
+
+def _mask(key: bytes, number: int, shape: Shape) -> Array:
+    return _derive(key, b"mask ", (number, *shape), shape)
+
+
+def _validators_share(key: bytes, request: Request) -> Array:
+    return _derive(key, b"share", request, request.shapes[2])
+
+
+@dataclass(frozen=True)
+class Masks:
+    """One party's masks in one session. Both parties draw `numbers` in the same order."""
+
+    dealer: Channel
+    rank: int
+    key: bytes = field(repr=False)
+    numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+
+    @classmethod
+    def open(cls, peer: Channel, dealer: Channel, *, rank: int, site: int) -> "Masks":
+        """Agree on a new session with the other party. `site` is the site's number in the study."""
+        nonces = {rank: np.frombuffer(secrets.token_bytes(8 * _SESSION_WORDS), dtype=np.int64)}
+        peer.send(nonces[rank])
+        nonces[1 - rank] = peer.receive(np.int64, (_SESSION_WORDS,))
+        name = hashlib.sha256(nonces[SITE].tobytes() + nonces[VALIDATOR].tobytes()).digest()
+        dealer.send(np.append(np.frombuffer(name, dtype=np.int64), site))
+        return cls(dealer, rank, dealer.receive(np.uint8, (KEY_BYTES,)).tobytes())
+
+    def mask(self, number: int, shape: Shape) -> Array:
+        return _mask(self.key, number, shape)
+
+    def ask(self, request: Request) -> None:
+        """Let the dealer start on a product, while this party works on its own part."""
+        if self.rank == SITE:
+            self.dealer.send(np.array(request, np.int64))
+
+    def share(self, request: Request) -> Array:
+        """This party's share of the product that it has just asked for."""
+        if self.rank == SITE:
+            return self.dealer.receive(np.int64, request.shapes[2])
+        return _validators_share(self.key, request)
+
+    def close(self) -> None:
+        if self.rank == SITE:
+            self.dealer.send(np.zeros(len(Request._fields), np.int64))
+
+
+def deal(channel: Channel, secret: bytes, site: int | None, *, largest: int) -> None:
+    """Serve site number `site`, or the validator for None. No array may exceed `largest` words."""
+    session = channel.receive(np.int64, (_SESSION_WORDS + 1,))
+    if site not in (None, session[-1]):
+        raise ProtocolError(f"{channel.peer} asked for another site's masks.")
+    keys = [hmac.digest(secret, bytes([rank]) + session.tobytes(), "sha256") for rank in (0, 1)]
+    channel.send(np.frombuffer(keys[VALIDATOR if site is None else SITE], np.uint8))
+    while site is not None and (words := channel.receive(np.int64, (len(Request._fields),))).any():
+        request = Request(*map(int, words))
+        if min(request[4:]) < 1 or max(a * b * c for a, b, c in request.shapes) > largest:
+            raise ProtocolError(f"{channel.peer} asked for a product of shapes {request.shapes}.")
+        left = _mask(keys[SITE], request.left, request.shapes[0])
+        right = _mask(keys[VALIDATOR], request.right, request.shapes[1])
+        if request.beaver:
+            left += _mask(keys[VALIDATOR], request.left, request.shapes[0])
+            right += _mask(keys[SITE], request.right, request.shapes[1])
+        channel.send(ring_product(left, right) - _validators_share(keys[VALIDATOR], request))

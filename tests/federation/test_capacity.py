@@ -1,0 +1,31 @@
+import pytest
+import torch
+from support import changed
+
+import fedassay
+
+
+@pytest.mark.parametrize(
+    ("tables", "advice"),
+    [
+        ({"model": {"kind": "mlp", "hidden": [10**6, 10**6]}}, "hidden"),
+        ({"valuation": {"sketch": 10**12}}, "sketch"),
+        (
+            {"validator": {"records": 10**9}, "features": {"ward": {"levels": list(range(999))}}},
+            "`records`",
+        ),
+    ],
+)
+def test_a_job_that_cannot_fit_is_refused_with_the_estimate_and_the_setting(
+    study, tmp_path, tables, advice
+):
+    with pytest.raises(fedassay.InputError, match=rf"needs about [\d,.]+ GB.*{advice}"):
+        fedassay.simulate(changed(study, **tables), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_missing_gpu_is_refused_at_the_start(study, tmp_path):
+    with pytest.raises(fedassay.InputError, match="no such GPU"):
+        fedassay.simulate(study.model_copy(update={"device": "cuda"}), tmp_path / "run")
+    assert not (tmp_path / "run").exists()

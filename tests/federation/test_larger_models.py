@@ -1,0 +1,110 @@
+"""Images, convolutions, fewer checkpoints and sketches, in whole runs."""
+
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from support import all_records, autograd, changed, clipped, image_study, metrics
+
+from fedassay.federation import trajectory_files
+from fedassay.federation.folders import Folders
+from fedassay.federation.in_process import DirectGrid, run_in_process
+from fedassay.nodes import workers
+from fedassay.nodes.operands import Operands
+from fedassay.nodes.records import load_records
+from fedassay.report.pages import write_reports
+from fedassay.valuation.methods import Scorer
+from fedassay.valuation.models import build_model
+
+EXACT = {"epsilon": math.inf}
+
+
+@pytest.mark.parametrize(
+    ("checkpoints", "stretches"),
+    [(None, [[0], [1], [2], [3]]), ([1], [[0], [1, 2, 3]]), (2, [[0, 1], [2, 3]])],
+)
+def test_a_cnn_under_mpc_matches_per_record_autograd(tmp_path, checkpoints, stretches):
+    study = changed(
+        image_study(tmp_path),
+        training=EXACT | {"local_steps": 1},
+        validation=EXACT,
+        valuation={"checkpoints": checkpoints},
+    )
+    forms = [(term.factored, term.positions > 1) for term in Operands.of(Scorer(study)).terms]
+    assert len(set(forms)) == 4
+    result = run_in_process(study, tmp_path / "run", seed=0)
+    points = trajectory_files.load(result.out / "coordinator" / "trajectory").checkpoints
+
+    def gradients(party, point):
+        records = load_records(study, party, "")
+        return autograd(build_model(study), point, records.inputs, records.labels)[0]
+
+    expected = 0
+    for rounds in stretches:
+        direction = gradients(study.validator, (points[:-1] + points[1:])[rounds].mean(0) / 2).mean(
+            0
+        )
+        features = clipped(gradients(study.sites["one"], points[rounds].mean(0)), 3)
+        expected += 0.4 * len(rounds) / 100 * features @ direction
+    np.testing.assert_allclose(result.records("one").value, expected, atol=1e-3 * expected.std())
+
+
+def test_a_cnn_learns_from_images(tmp_path):
+    study = changed(
+        image_study(tmp_path), training=EXACT | {"rounds": 10}, validation={"protection": "public"}
+    )
+    assert metrics(run_in_process(study, tmp_path / "run", seed=0))["accuracy"] > 0.9
+
+
+def test_a_sketch_reports_its_error_and_leaves_site_values_alone(tmp_path):
+    study = changed(image_study(tmp_path), training=EXACT, validation=EXACT)
+    exact = run_in_process(study, tmp_path / "exact", seed=0)
+    errors = []
+    for seed in range(8):
+        result = run_in_process(
+            changed(study, valuation={"sketch": 128, "sketch_seed": seed}),
+            tmp_path / str(seed),
+            seed=0,
+        )
+        errors.append(
+            (all_records(result).value - all_records(exact).value) / all_records(result).sketch_sd
+        )
+    assert 0.6 < np.sqrt(np.mean(np.square(errors))) < 1.4
+    np.testing.assert_allclose(result.sites.value, exact.sites.value)
+    write_reports(Folders(result.out))
+    assert "sketched to 128 numbers" in (result.out / "sites/one/report.html").read_text()
+
+
+def test_scoring_holds_no_more_per_record_than_its_results(study, tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "_BLOCK_ROWS", 500)
+    study, peaks = changed(study, model={"kind": "mlp"}, training=EXACT), []
+
+    class Measuring(DirectGrid):
+        def deliver(self, message):
+            if (message.metadata.message_type, message.metadata.dst_node_id) != ("query.score", 1):
+                return super().deliver(message)
+            tracemalloc.start()
+            reply = super().deliver(message)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+            return reply
+
+    for records in (2000, 22_000):
+        big = study.sites["big"].model_dump() | {"records": records}
+        run_in_process(changed(study, sites={"big": big}), tmp_path / str(records), grid=Measuring)
+    assert (peaks[1] - peaks[0]) / 20_000 < 150  # Bytes. One record's masked factors take 2,300.
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("valuation", [{}, {"sketch": 64}])
+def test_cuda_agrees_with_the_cpu(tmp_path, valuation):
+    study = changed(image_study(tmp_path), valuation=valuation)
+    cpu, cuda = (
+        all_records(
+            run_in_process(study.model_copy(update={"device": name}), tmp_path / name, seed=0)
+        ).value
+        for name in ("cpu", "cuda")
+    )
+    np.testing.assert_allclose(cuda, cpu, atol=0.1 * cpu.std())
