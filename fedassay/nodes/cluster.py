@@ -47,9 +47,11 @@ class OwnCluster:
     def __call__(
         self, work: Callable[[Array, Array], Output], blocks: Iterable[tuple[Array, Array]]
     ) -> Iterator[Output]:
+        from ray.cloudpickle import dumps  # `send` would hand tensors over as shared memory.
+
         driver, waiting = _Driver(self), iter(blocks)
         try:
-            driver.pipe.send(work)
+            driver.pipe.send_bytes(dumps(work))
             while (message := driver.receive())[0] != "done":
                 if message[0] == "next":
                     driver.pipe.send(next(waiting, None))
@@ -74,6 +76,7 @@ class _Driver:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if local else "1",
             "RAY_AUTH_MODE": "token" if token else "disabled",
             "RAY_AUTH_TOKEN": token or "",
+            "RAY_NUM_REDIS_GET_RETRIES": "3",  # Ray takes a refused token for a slow start.
         }
         ours, theirs = socket.socketpair()
         arguments = [cluster.address, str(theirs.fileno()), str(int(cluster.gpu))]
@@ -130,7 +133,12 @@ def _drive(address: str, pipe: Connection, gpu: bool) -> None:
     def installed() -> str:
         return importlib.metadata.version("fedassay")
 
-    ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except ConnectionError:
+        raise FedassayError(
+            "it let no driver in. Check `ray_token`, and that this machine is one of its nodes."
+        ) from None
     if gpu and not ray.cluster_resources().get("GPU"):
         raise FedassayError('it has no GPU, but device = "cuda"')
     if (theirs := ray.get(ray.remote(installed).remote())) != installed():

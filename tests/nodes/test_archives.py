@@ -22,16 +22,16 @@ def load(tmp_path):
 
 
 def arrays(**changes):
-    images = np.random.default_rng(0).integers(0, 256, (5, 8, 6, 3), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(0, 256, (5, 8, 10, 3), dtype=np.uint8)
     return {"images": images, "labels": np.array([0, 1, 2, 1, 0])} | changes
 
 
 def test_an_image_is_channels_first_and_depends_on_no_other(load):
-    images = np.zeros((5, 8, 6, 3))
+    images = np.zeros((5, 8, 10, 3))
     images[0, 1, 2, 0], images[1] = 300, 255
     records = load(arrays(images=images))
-    first = records.inputs[0].reshape(3, 8, 6) * 12 / IMAGE_NORM
-    assert first[0, 1, 2] == pytest.approx(1 + 0.75 * 46 / 48)
+    first = records.inputs[0].reshape(3, 8, 10) * 240**0.5 / IMAGE_NORM
+    assert first[0, 1, 2] == pytest.approx(1 + 0.75 * 78 / 80)
     assert first[1:] == pytest.approx(-0.25)
     assert records.clamped == {"images": 1}
     assert np.linalg.norm(load(arrays()).inputs, axis=1).max() <= IMAGE_NORM
@@ -61,9 +61,9 @@ def test_a_party_can_hold_part_of_an_archive(load):
         (arrays(labels=np.eye(5, 3)), "one value per row"),
         (arrays(labels=np.arange(5)), "row 4, column 'labels': unknown label '3'"),
         (arrays(labels=np.array([None] * 5)), "plain arrays"),
-        (arrays(images=np.zeros((5, 3, 8, 6))), r"expects images of shape \[8, 6, 3\]"),
-        (arrays(images=np.full((5, 8, 6, 3), "x")), "not numbers"),
-        (arrays(images=np.full((5, 8, 6, 3), np.nan)), "row 1, array 'images'.*not a finite"),
+        (arrays(images=np.zeros((5, 3, 8, 10))), r"expects images of shape \[8, 10, 3\]"),
+        (arrays(images=np.full((5, 8, 10, 3), "x")), "not numbers"),
+        (arrays(images=np.full((5, 8, 10, 3), np.nan)), "row 1, array 'images'.*not a finite"),
     ],
 )
 def test_a_bad_archive_is_explained(load, content, cause):

@@ -22,6 +22,16 @@ from fedassay.federation.in_process import run_in_process
 from fedassay.nodes.cluster import OwnCluster
 from fedassay.nodes.embedded_ray import silent_environment
 
+# `ray start` allows a second node only where it may also look for an outside address.
+RAY_ON_LOOPBACK = """
+from ray._private import node, ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.get_node_ip_address = lambda *_: "127.0.0.1"
+node.Node.start_api_server = node.Node.start_monitor = lambda *_, **__: None
+main()
+"""
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -32,11 +42,10 @@ def free_port():
 def cluster():
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
         home, port, nodes = Path(scratch), free_port(), []
-        (home / "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray probes cloud addresses.
         environment = silent_environment(os.environ, home) | {"HOME": scratch}
         (home / "token").write_text(environment["RAY_AUTH_TOKEN"] + "\n")
         start = [
-            Path(sys.executable).with_name("ray"),
+            *(sys.executable, "-c", RAY_ON_LOOPBACK),
             "start",
             "--block",
             "--num-cpus=1",
