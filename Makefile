@@ -17,7 +17,10 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/commands.py $(STUDY)
+	$(BIN)/python benchmarks/ratios.py
+	$(BIN)/python benchmarks/jobs.py
 
 constraints: $(READY)
 	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new

@@ -66,7 +66,7 @@ def scaling(folder, what, settings):
 
 def shortcuts(folder):
     """What scoring fewer checkpoints, or a sketch, costs against scoring everything exactly."""
-    study = fedassay.load_study(workloads.fashion_study(folder, per_site=2500))
+    study = fedassay.load_study(workloads.fashion_study(folder, per_site=1500))
     exact = values(study, "validation.protection=public").value
     settings = [
         "checkpoints=20",

@@ -232,17 +232,18 @@ class Party(Section):
     device: Device | None = None
     ray: Annotated[str, AfterValidator(_address)] | None = None
     ray_token: Path | None = None
+    ray_tls: Path | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.rows and not (len(self.rows) == 2 and self.rows[0] <= self.rows[1]):
             raise ValueError("`rows` must be [first, last], counted from 1")
-        if self.ray_token and not self.ray:
-            raise ValueError("`ray_token` needs the cluster's address in `ray`")
+        if (self.ray_token or self.ray_tls) and not self.ray:
+            raise ValueError("`ray_token` and `ray_tls` need the cluster's address in `ray`")
         return self
 
     def with_paths(self, locate: Callable[[Path], Path]) -> Self:
-        paths = {"path": self.path, "ray_token": self.ray_token}
+        paths = {"path": self.path, "ray_token": self.ray_token, "ray_tls": self.ray_tls}
         return self.model_copy(update={key: locate(path) for key, path in paths.items() if path})
 
 

@@ -42,10 +42,9 @@ def frozen():
     return model
 
 
-def tied():
-    model = Custom(
-        lambda m, x: m.out(m.table(x).mean(1).tanh()), table=nn.Embedding(7, 4), out=nn.Linear(4, 7)
-    )
+def tied(padding=None):
+    table = nn.Embedding(7, 4, padding_idx=padding)
+    model = Custom(lambda m, x: m.out(m.table(x).mean(1).tanh()), table=table, out=nn.Linear(4, 7))
     model.out.weight = model.table.weight
     return model
 
@@ -56,6 +55,18 @@ def two(forward):
 
 def positions(m, x):
     return m.out((m.table(x) + m.places(torch.arange(x.shape[1]))).tanh().mean(1))
+
+
+def sorts_later_batches(m, x):
+    order = x[:, 0].argsort() if len(x) > 3 else torch.arange(len(x))
+    return m.b(m.a(x[order]).tanh()[order.argsort()])
+
+
+def scaled_without_gradient(m, x):
+    hidden = m.a(x)
+    with torch.no_grad():
+        scale = hidden.abs().mean(1, keepdim=True)
+    return m.b(hidden / scale)
 
 
 HOOKED = {
@@ -81,6 +92,12 @@ GENERAL = {
     "norms": (lambda: head(nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.LayerNorm(7)), (2, 9)),
     "frozen": (frozen, (4,)),
     "tied": (tied, TOKENS),
+    "tied with padding": (lambda: tied(padding=0), TOKENS),
+    "rows sorted": (two(sorts_later_batches), (4,)),
+    "no_grad": (
+        lambda: Custom(scaled_without_gradient, a=nn.LayerNorm(4), b=nn.Linear(4, 3)),
+        (4,),
+    ),
     "called twice": (two(lambda m, x: m.b(m.a(m.a(x).tanh()))), (4,)),
     "also functional": (two(lambda m, x: m.b(m.a(x) * functional.linear(x, m.a.weight))), (4,)),
     "rows reversed": (two(lambda m, x: m.b(m.a(x.flip(0)).flip(0))), (4,)),

@@ -165,3 +165,13 @@ def looks_uniform(words):
     """Whether each of the eight bytes of these 64-bit words passes a chi-square test."""
     octets = np.ascontiguousarray(words).reshape(-1).view(np.uint8).reshape(-1, 8)
     return all(chisquare(np.bincount(column, minlength=256)).pvalue > 1e-9 for column in octets.T)
+
+
+def all_rounding(study):
+    """An MLP whose hidden units cancel in pairs, so that its logits are rounding error."""
+    generator, (width,) = np.random.default_rng(0), study.model.hidden
+    twice, classes = generator.permutation(width), len(study.label.classes)
+    first = np.tile(generator.normal(size=(width // 2, study.inputs + 1)), (2, 1))[twice]
+    half = generator.normal(size=(classes, width // 2)) * 2.0**30
+    parts = first[:, :-1], first[:, -1], np.hstack([half, -half])[:, twice], np.zeros(classes)
+    return np.concatenate([part.ravel() for part in parts]).astype(np.float32)

@@ -33,14 +33,10 @@ def require_memory(study: Study) -> None:
 
 def require_hardware(study: Study) -> None:
     """Every party's device is here, and its own cluster answers."""
-    clusters = set()
-    for party in study.parties.values():
-        gpu = (party.device or study.device) == "cuda"
-        if gpu:
-            from fedassay.valuation.devices import require_device  # Loading torch takes seconds.
+    if any((party.device or study.device) == "cuda" for party in study.parties.values()):
+        from fedassay.valuation.devices import require_device  # Loading torch takes seconds.
 
-            require_device("cuda")
-        if party.ray:
-            clusters.add(OwnCluster(party.ray, party.ray_token, gpu))
-    for cluster in clusters:
+        require_device("cuda")
+    clusters = {OwnCluster.of(party, study.device) for party in study.parties.values()}
+    for cluster in filter(None, clusters):
         cluster.check()

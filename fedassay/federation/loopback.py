@@ -51,8 +51,7 @@ def federation(
         return create_identity(keys / f"{name}.pem", lifetime=_CERTIFICATE_LIFETIME)
 
     def node(party: Party, title: str, folder: Path, budget: Budget) -> Node:
-        gpu = (party.device or study.device) == "cuda"
-        own = OwnCluster(party.ray, party.ray_token, gpu) if party.ray else workers
+        own = OwnCluster.of(party, study.device) or workers
         return Node(study, party, title, folder, run, budget, own, seed)
 
     def validator_node() -> Node:

@@ -1,5 +1,6 @@
 """NumPy `.npz` archives, whose arrays are a table's columns and may hold images."""
 
+import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from fedassay.errors import InputError
 from fedassay.nodes.tables import Column, Rows, Selection
 from fedassay.text import listing, suggestion
 
-_CHUNK_ROWS = 4096
+_CHUNK_NUMBERS = 1 << 21
 
 
 def read_archive(
@@ -43,8 +44,9 @@ def read_archive(
     keep = np.arange(count)[selection.first - 1 : selection.last]
     for name, test in selection.where.items():
         keep = keep[np.array([test(cell) for cell in _cells(arrays[name][keep])], dtype=bool)]
-    for start in range(0, len(keep), _CHUNK_ROWS):
-        rows = keep[start : start + _CHUNK_ROWS]
+    size = 1 + _CHUNK_NUMBERS // (32 * len(arrays) + sum(map(math.prod, images.values())))
+    for start in range(0, len(keep), size):
+        rows = keep[start : start + size]
         columns = {
             name: Column.of(_cells(arrays[name][rows])) for name in wanted if name not in images
         }

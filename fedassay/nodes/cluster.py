@@ -23,6 +23,7 @@ from typing import Any, TypeVar
 from fedassay.arrays import Array
 from fedassay.errors import FedassayError, InputError
 from fedassay.nodes.embedded_ray import silent_environment
+from fedassay.sections import Party
 from fedassay.text import read_text
 
 _CONNECT_SECONDS = 90
@@ -35,7 +36,14 @@ class OwnCluster:
 
     address: str
     token: Path | None = None
+    tls: Path | None = None
     gpu: bool = False
+
+    @classmethod
+    def of(cls, party: Party, device: str) -> "OwnCluster | None":
+        """`device` is the study's, which the party's own overrides."""
+        gpu = (party.device or device) == "cuda"
+        return cls(party.ray, party.ray_token, party.ray_tls, gpu) if party.ray else None
 
     def check(self) -> None:
         """Raise `InputError` unless the cluster takes our token and can run our tasks."""
@@ -71,12 +79,19 @@ class _Driver:
                 local = ipaddress.ip_address(probe.getpeername()[0]).is_loopback
         except OSError as error:
             raise FedassayError(f"No Ray cluster answers at {cluster.address} ({error}).") from None
+        if not (local or token):
+            raise FedassayError(
+                f"The Ray cluster at {cluster.address} is beyond loopback and needs a `ray_token`. "
+                "Without one, whoever can reach it can read the records."
+            )
+        tls = _tls_environment(cluster.tls) if cluster.tls else {}
         self._home = tempfile.TemporaryDirectory()
         environment = silent_environment(os.environ, Path(self._home.name)) | {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if local else "1",
             "RAY_AUTH_MODE": "token" if token else "disabled",
             "RAY_AUTH_TOKEN": token or "",
             "RAY_NUM_REDIS_GET_RETRIES": "3",  # Ray takes a refused token for a slow start.
+            **tls,
         }
         ours, theirs = socket.socketpair()
         arguments = [cluster.address, str(theirs.fileno()), str(int(cluster.gpu))]
@@ -118,6 +133,13 @@ class _Driver:
         self._home.cleanup()
 
 
+def _tls_environment(folder: Path) -> dict[str, str]:
+    files = {"CA_CERT": "ca.crt", "SERVER_CERT": "tls.crt", "SERVER_KEY": "tls.key"}
+    for name in files.values():
+        read_text(folder / name)
+    return {"RAY_USE_TLS": "1"} | {f"RAY_TLS_{key}": str(folder / x) for key, x in files.items()}
+
+
 def _drive(address: str, pipe: Connection, gpu: bool) -> None:
     import ray
 
@@ -137,7 +159,7 @@ def _drive(address: str, pipe: Connection, gpu: bool) -> None:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except ConnectionError:
         raise FedassayError(
-            "it let no driver in. Check `ray_token`, and that this machine is one of its nodes."
+            "it let no driver in. Check `ray_token`, `ray_tls`, and that this machine is a node."
         ) from None
     if gpu and not ray.cluster_resources().get("GPU"):
         raise FedassayError('it has no GPU, but device = "cuda"')

@@ -18,7 +18,7 @@ from fedassay.arrays import Array
 from fedassay.nodes.workers import block_sizes, cut
 from fedassay.secure.mechanisms import Noise
 from fedassay.sizing import parameter_count
-from fedassay.valuation.gradients import cross_entropy
+from fedassay.valuation.gradients import BLANK, cross_entropy
 from fedassay.valuation.methods import Scorer
 from fedassay.valuation.models import build_model
 
@@ -29,7 +29,7 @@ _GHOST_PARAMETERS = 200
 Clipping = Callable[[Array, Array, Array], tuple[torch.Tensor, int]]
 """From a point, inputs and labels to the sum of clipped gradients, and how many were not finite.
 
-Sensitivity of the sum: `[training] clip`, whatever the point or the records.
+Sensitivity of the sum, when a blank takes a record's seat: `[training] clip`, at any point.
 """
 
 
@@ -62,13 +62,12 @@ def hook_clipping(scorer: Scorer) -> tuple[Clipping, int]:
             cross_entropy(hooked(scorer.tensor(inputs)), scorer.tensor(labels)).sum().backward()
         # One NaN would otherwise spread to every weight and show that its record was sampled.
         norms = torch.stack([each.flatten(1).norm(dim=1) for each in optimizer.grad_samples])
-        if (broken := ~norms.norm(dim=0).isfinite()).any():
-            for gradients in optimizer.grad_samples:
-                gradients[broken] = 0
+        broken = ~norms.norm(dim=0).isfinite()
+        for gradients in optimizer.grad_samples:
+            gradients[broken] = 0
         optimizer.clip_and_accumulate()
-        return parameters_to_vector(p.summed_grad for p in optimizer.params).detach(), int(
-            broken.sum()
-        )
+        total = parameters_to_vector(p.summed_grad for p in optimizer.params).detach()
+        return total, _records_among(broken, labels)
 
     return clipped_sum, parameter_count(scorer.study) // 4 + scorer.footprint()
 
@@ -83,9 +82,13 @@ def ghost_clipping(scorer: Scorer) -> tuple[Clipping, int]:
 
     def clipped_sum(point: Array, inputs: Array, labels: Array) -> tuple[torch.Tensor, int]:
         gradients = scorer.at(inputs, labels)(point).clipped(scorer.study.training.clip)
-        return gradients.sum(), int((~gradients.finite).sum())
+        return gradients.sum(), _records_among(~gradients.finite, labels)
 
     return clipped_sum, scorer.footprint()
+
+
+def _records_among(rows: torch.Tensor, labels: Array) -> int:
+    return int((labels[rows.cpu().numpy()] != BLANK).sum())
 
 
 def faster_clipping(scorer: Scorer) -> tuple[Clipping, int]:
@@ -104,10 +107,10 @@ def train_round(
     point, centre, zeroed = checkpoint, np.zeros(len(checkpoint)), 0
     for _ in range(noise.cost.steps):
         centre += point / noise.cost.steps
-        batch, total = noise.sample(len(labels)), np.zeros(len(point))
-        sizes = block_sizes(len(batch), footprint, fixed=len(point))
-        for rows, block_labels in cut(batch[:, None], labels[batch], sizes):
-            block_sum, broken = clipped_sum(point, inputs[rows[:, 0]], block_labels)
+        seats, total = noise.seated_sample(len(labels), declared=declared), np.zeros(len(point))
+        sizes = block_sizes(len(seats), footprint, fixed=len(point))
+        for block in cut(inputs, labels, sizes, seats):
+            block_sum, broken = clipped_sum(point, *block)
             total += block_sum.cpu().numpy()
             zeroed += broken
         point = (point - step_size * noise.add(total, sensitivity=training.clip)).astype(np.float32)

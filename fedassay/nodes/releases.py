@@ -13,7 +13,8 @@ ClientApp sends nothing else. A failure is sent as a fixed sentence or a public 
 Between a site and the validator, over mutual TLS (`exchange.py`):
 
     site        the protocol's version and the checkpoints' hash         public
-    validator   the noise's deviation and the fixed-point unit           release `direction`
+    validator   the noise's deviation, the fixed-point scale, and the
+                noised direction's length at each scored checkpoint      release `direction`
     validator   the direction, except under `mpc`                        release `direction`
     both        under `mpc`, a nonce and shares in declared shapes       uniform
 
@@ -25,8 +26,11 @@ and `site_clip` leave only as part of the others, which they scale.
     count            1                                                   1
     direction_clip   a vote, at each step of a bisection                 under 1
     site_clip        the same                                            under 1
-    direction        gradients of all rounds, clipped as one vector      direction_clip
+    direction        gradients at all scored checkpoints, sketched if
+                     asked, and then clipped as one vector               direction_clip
     site_values      values of all sites and rounds, clipped as one      site_clip
+
+Each term must depend on its own patient alone, rounding included: see `secure/seating.py`.
 """
 
 import math

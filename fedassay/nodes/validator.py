@@ -15,6 +15,8 @@ from fedassay.nodes.node import Node
 from fedassay.nodes.releases import validator_plan
 from fedassay.nodes.workers import Output, block_sizes, cut
 from fedassay.secure.mechanisms import Noise, noised_count, noised_quantile
+from fedassay.secure.randomness import stream
+from fedassay.secure.seating import EMPTY, seat
 from fedassay.valuation.metrics import measure
 from fedassay.valuation.models import log_probabilities
 from fedassay.valuation.trajectory import Trajectory, site_weights
@@ -140,7 +142,7 @@ class _Releases:
     def norms(self) -> Arrays:
         """Exact, one entry per patient."""
         blocks = zip(*self._over_records(self._contributions.norms), strict=True)
-        columns = (np.concatenate(column)[: len(self.node.records.labels)] for column in blocks)
+        columns = (np.concatenate(column)[self._seats != EMPTY] for column in blocks)
         return dict(zip(("direction_clip", "site_clip", "finite"), columns, strict=True))
 
     @cached_property
@@ -166,6 +168,11 @@ class _Releases:
     def _contributions(self) -> Contributions:
         return Contributions.of(self.node.scorer, self.trajectory)
 
+    @cached_property
+    def _seats(self) -> Array:
+        node, everyone = self.node, np.arange(len(self.node.records.labels))
+        return seat(everyone, node.party.records, stream(node.seed, node.title, "seats"))
+
     def _over_records(self, work: Callable[[Array, Array], Output]) -> Iterator[Output]:
         node = self.node
         sizes = block_sizes(
@@ -173,4 +180,4 @@ class _Releases:
             self._contributions.numbers_per_row // 2,
             fixed=self.trajectory.updates.size,
         )
-        return node.workers(work, cut(node.records.inputs, node.records.labels, sizes))
+        return node.workers(work, cut(node.records.inputs, node.records.labels, sizes, self._seats))

@@ -4,13 +4,14 @@ Ray may run a task twice, so a task is a pure function and never draws noise.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import ray
 
 from fedassay.arrays import Array
+from fedassay.secure.seating import EMPTY
 from fedassay.valuation.gradients import BLANK
 
 Block = tuple[Array, Array]
@@ -65,18 +66,18 @@ def block_sizes(rows: int, numbers_per_row: int, *, fixed: int = 0) -> list[int]
     return [min(size, rows - start) for start in range(0, rows, size)]
 
 
-def cut(inputs: Array, labels: Array, sizes: Iterable[int]) -> Iterator[Block]:
-    """Blocks of these sizes, padded with blank records once the real ones run out.
+def cut(
+    inputs: Array, labels: Array, sizes: Sequence[int], seats: Array | None = None
+) -> Iterator[Block]:
+    """Blocks of these sizes, with a blank record in each empty seat.
 
-    Parties work through their declared number of rows, so that neither the traffic nor the bulk
-    of the time depends on the true one.
+    Without `seats`, records come in order and blanks last, which is unsafe for a clipped sum.
+    Parties work through a public number of seats, so that neither the traffic nor the bulk of the
+    time depends on the true number of records.
     """
-    start = 0
-    for size in sizes:
-        block = slice(start, start + size)
-        blank = (0, size - len(labels[block]))
-        yield (
-            np.pad(inputs[block], (blank, (0, 0))),
-            np.pad(labels[block], blank, constant_values=BLANK),
-        )
-        start += size
+    for end, size in zip(np.cumsum(sizes), sizes, strict=True):
+        rows = np.arange(end - size, end) if seats is None else seats[end - size : end]
+        empty = (rows == EMPTY) | (rows >= len(labels))
+        block = inputs.take(rows, axis=0, mode="clip")
+        block[empty] = 0
+        yield block, np.where(empty, BLANK, labels.take(rows, mode="clip"))

@@ -9,6 +9,7 @@ from fedassay.arrays import Array
 from fedassay.errors import RefusedError
 from fedassay.secure.accounting import Cost
 from fedassay.secure.randomness import Stream
+from fedassay.secure.seating import seat, seats_for_sample
 
 QUANTILE_STEPS = 12
 _QUANTILE_RANGE = (1e-4, 1e4)
@@ -28,10 +29,16 @@ class Noise:
         self._sampling = sampling
         self._sampled = False
 
-    def sample(self, count: int) -> NDArray[np.intp]:
+    def sample(self, count: int, *, declared: int = 0) -> NDArray[np.intp]:
         """A secret Poisson sample of `count` records, for the next sum."""
         self._sampled = True
-        return np.flatnonzero(self._sampling.uniform((count,)) < self.cost.sample_rate)
+        draws = self._sampling.uniform((max(count, declared),))  # The time shows no count.
+        return np.flatnonzero(draws[:count] < self.cost.sample_rate)
+
+    def seated_sample(self, count: int, *, declared: int) -> NDArray[np.intp]:
+        """That sample in a public number of seats, for work that is done in batches."""
+        seats = seats_for_sample(declared, self.cost.sample_rate)
+        return seat(self.sample(count, declared=declared), seats, self._sampling)
 
     def sd(self, sensitivity: float) -> float:
         """The standard deviation of the noise on a sum of this L2 sensitivity."""

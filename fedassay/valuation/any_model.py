@@ -23,15 +23,19 @@ def forward_dot(
 ) -> Tensor:
     """Each record's derivative along `direction`, in one forward-mode pass.
 
-    A few operations have no forward derivative. Their models take per-record gradients instead.
+    A few operations have no forward derivative, and a few have one that differs from the backward
+    one that training used: `no_grad`, and an embedding's padding. One backward pass checks the
+    batch's total, and where that fails the batch takes per-record gradients instead.
     """
     try:
         with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Torch's own deprecations, on first use.
             duals = {name: forward_ad.make_dual(point[name], direction[name]) for name in point}
-            tangent: Tensor | None = forward_ad.unpack_dual(losses(duals, inputs, labels)).tangent
-        if tangent is not None:
-            return tangent.detach()
+            primal, tangent = forward_ad.unpack_dual(losses(duals, inputs, labels))
+        parts = torch.autograd.grad(primal.sum(), list(point.values()), materialize_grads=True)
+        total = sum((x.to_dense() * direction[n]).sum() for n, x in zip(point, parts, strict=True))
+        if tangent is not None and abs(tangent.sum() - total) <= 1e-4 * tangent.abs().sum():
+            return torch.as_tensor(tangent).detach()
     except (NotImplementedError, RuntimeError):
         pass
     return reduce_gradients(

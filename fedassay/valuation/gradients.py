@@ -5,8 +5,9 @@ those only if the autograd graph shows that this one call was its only use, so t
 functionally applied weights all go the general way of `any_model`.
 """
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,9 @@ from fedassay.valuation.pieces import Piece, RecordGradients, Written
 
 BLANK = -100
 """The label of a padding row, whose loss and gradient are zero."""
+
+# The operations with which a model can reorder a batch by its contents, as in sorting by length.
+_MOVES_ROWS = re.compile("Cat|Copy|Gather|Index|Scatter|Stack|Take")
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -57,7 +61,7 @@ class Network:
                     keep = partial(_keep, seen[name])
                     hooks.enter_context(module.register_forward_hook(keep, prepend=True))
             losses = self.losses(point, inputs, labels)
-        uses = _uses(losses)
+        uses, moves_rows = _survey(losses)
         candidates = {}
         for name, calls in seen.items():
             weight, bias = (f"{name}.{part}".lstrip(".") for part in ("weight", "bias"))
@@ -66,7 +70,7 @@ class Network:
             if sole and len(calls) == 1 and calls[0].fits(len(labels)):
                 candidates[name] = (calls[0], weight, bias if bias in own else None)
         edges = [call.edge for call, _, _ in candidates.values()]
-        deltas = torch.autograd.grad(losses.sum(), edges, allow_unused=True) if edges else ()
+        deltas = _deltas(losses, edges, check=moves_rows) if edges else ()
         covered = {
             name: Call(
                 call.layer, weight, bias, call.inputs.detach(), delta, not call.inputs.requires_grad
@@ -163,8 +167,24 @@ def _keep(
     return output
 
 
-def _uses(losses: Tensor) -> Counter[int]:
-    """How many operations behind `losses` read each leaf tensor, by its id."""
+def _deltas(losses: Tensor, edges: list[Any], *, check: bool) -> Sequence[Tensor | None]:
+    """The gradient at each edge. With `check`, None where row n turns out not to be record n's."""
+    deltas = torch.autograd.grad(losses.sum(), edges, allow_unused=True, retain_graph=check)
+    if not check:
+        return deltas
+    weights = torch.randn(len(losses), generator=torch.Generator().manual_seed(0)).to(losses)
+    weighted = torch.autograd.grad(losses, edges, weights, allow_unused=True)
+
+    def follows(delta: Tensor, other: Tensor) -> bool:
+        gap = delta.flatten(1) * weights[:, None] - other.flatten(1)
+        return bool(gap.abs().max() <= 1e-3 * other.abs().max())
+
+    pairs = zip(deltas, weighted, strict=True)
+    return [x if x is not None and follows(x, other) else None for x, other in pairs]
+
+
+def _survey(losses: Tensor) -> tuple[Counter[int], bool]:
+    """How many operations behind `losses` read each leaf, by id, and whether one may move rows."""
     uses: Counter[int] = Counter()
     waiting: list[Any] = [losses.grad_fn] if losses.grad_fn else []
     visited = set(waiting)
@@ -175,4 +195,4 @@ def _uses(losses: Tensor) -> Counter[int]:
             elif node is not None and node not in visited:
                 visited.add(node)
                 waiting.append(node)
-    return uses
+    return uses, any(_MOVES_ROWS.search(node.name()) for node in visited)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
@@ -175,6 +176,13 @@ def _states(checkpoints: Iterable[State], model: nn.Module, *, least: int) -> li
                 raise InputError(f"Checkpoint {index} does not fit the model at {name!r}.")
         if not _finite({name: state[name] for name, _ in model.named_parameters()}):
             raise InputError(f"Checkpoint {index} has a parameter that is not finite.")
+    places = {tuple(state[name].data_ptr() for name in trainable(model)) for state in states}
+    if len(places) < len(states):
+        warnings.warn(
+            "Some checkpoints are the same tensors. `model.state_dict()` follows later training, "
+            "so keep `copy.deepcopy(model.state_dict())` instead.",
+            stacklevel=3,
+        )
     return states
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedassay.errors import InputError
+
 Loss = Callable[[Any, Tensor], Tensor]
 
 
@@ -32,10 +34,28 @@ def _takes_reduction(loss: Loss) -> bool:
 
 def _by_record(loss: Loss, outputs: Any, labels: Tensor) -> Tensor:
     terms, records = loss(outputs, labels), len(labels)
+    if torch.is_tensor(outputs) and terms.numel() > max(outputs.numel(), labels.numel()):
+        raise InputError(
+            f"The loss broadcasts outputs of shape {list(outputs.shape)} against labels of shape "
+            f"{list(labels.shape)}, which mixes records. Give both the same shape."
+        )
     if terms.ndim and len(terms) == records:
         return terms.reshape(records, -1).mean(dim=1)
+    each = _one_by_one(loss, outputs, labels)
+    if records > 1 and terms.numel() == 1:
+        gaps = torch.stack([terms.sum() - each.mean(), (terms.sum() - each.sum()) / records])
+        if gaps.abs().min() > 1e-3 * each.abs().mean():
+            raise InputError(
+                "The loss of a batch is neither the mean nor the sum of its records' losses, as "
+                "happens with class weights or broadcast labels. Make it return one loss per "
+                'record, with reduction="none".'
+            )
+    return each
 
-    # The loss reduces by itself. On a batch of one, a sum and a mean are the same.
+
+def _one_by_one(loss: Loss, outputs: Any, labels: Tensor) -> Tensor:
+    """For a loss that reduces by itself. On a batch of one, a sum and a mean are the same."""
+
     def alone(output: Tensor, label: Tensor) -> Tensor:
         return loss(output[None], label[None]).mean()
 

@@ -93,8 +93,10 @@ class Factored:
         return (by_vector * self.deltas[:, :, None]).sum(dim=(1, 3))
 
     def add_to(self, total: Tensor) -> None:
-        deltas = self.deltas.flatten(0, 1)
-        total[self.weight] += (deltas.T @ self.inputs.flatten(0, 1)).flatten()
+        # Positions that cancel can each be far above the clip, so their sum needs more digits.
+        factors = self.mapped(Tensor.double) if self.inputs.shape[1] > 1 else self
+        deltas = factors.deltas.flatten(0, 1)
+        total[self.weight] += (deltas.T @ factors.inputs.flatten(0, 1)).flatten()
         if self.bias:
             total[self.bias] += deltas.sum(dim=0)
 
@@ -128,10 +130,8 @@ class RecordGradients:
         for piece_squared, factor in (piece.measure() for piece in pieces):
             squared += piece_squared
             finite &= factor < _LARGEST_FACTOR
-        if not finite.all():
-            pieces = [
-                piece.mapped(lambda x: x.where(_per_record(finite, x), 0)) for piece in pieces
-            ]
+        # Done even when all are finite: a copy's layout can change how the other records round.
+        pieces = [piece.mapped(lambda x: x.where(_per_record(finite, x), 0)) for piece in pieces]
         return cls(pieces, size, losses.where(finite, 0), squared.sqrt().where(finite, 0), finite)
 
     def double(self) -> "RecordGradients":

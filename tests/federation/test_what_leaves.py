@@ -242,3 +242,22 @@ def test_the_validator_reads_its_declared_rows_once_however_often_it_is_asked(st
 
     run_in_process(study, tmp_path / "run", grid=Probing)
     assert rows == [420, 420]
+
+
+def test_the_validator_seats_its_patients_at_random(study, tmp_path):
+    blanks = []
+
+    def watching(work, blocks):
+        for inputs, labels in blocks:
+            blanks.append(tuple(np.flatnonzero(labels < 0)))
+            yield work(inputs, labels)
+
+    class Watching(DirectGrid):
+        def deliver(self, message):
+            self.parties[-1] = with_node(self.parties[-1], workers=watching)
+            return super().deliver(message)
+
+    for name in "ab":
+        run_in_process(study, tmp_path / name, grid=Watching)
+    assert {len(each) for each in blanks} == {20}
+    assert len(set(blanks)) == 2

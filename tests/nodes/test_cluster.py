@@ -1,4 +1,4 @@
-"""A site's own Ray cluster: two real nodes on loopback, with token authentication."""
+"""A site's own Ray cluster: two real nodes on loopback, with TLS and token authentication."""
 
 import contextlib
 import os
@@ -38,11 +38,26 @@ def free_port():
         return server.getsockname()[1]
 
 
+def certificates(folder):
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=ray -keyout tls.key -out tls.crt -addext"
+    names = "subjectAltName=IP:127.0.0.1,DNS:localhost"
+    subprocess.run(["openssl", *request.split(), names], cwd=folder, check=True)
+    (folder / "ca.crt").symlink_to("tls.crt")
+    return folder
+
+
 @pytest.fixture(scope="module")
 def cluster():
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
         home, port, nodes = Path(scratch), free_port(), []
         environment = silent_environment(os.environ, home) | {"HOME": scratch}
+        tls = certificates(home)
+        environment |= {
+            "RAY_USE_TLS": "1",
+            "RAY_TLS_CA_CERT": f"{tls}/ca.crt",
+            "RAY_TLS_SERVER_CERT": f"{tls}/tls.crt",
+            "RAY_TLS_SERVER_KEY": f"{tls}/tls.key",
+        }
         (home / "token").write_text(environment["RAY_AUTH_TOKEN"] + "\n")
         start = [
             *(sys.executable, "-c", RAY_ON_LOOPBACK),
@@ -70,7 +85,7 @@ def cluster():
                 )
                 assert any("block forever" in line for line in nodes[-1].stdout)
             yield SimpleNamespace(
-                address=f"127.0.0.1:{port}", token=home / "token", processes=processes
+                address=f"127.0.0.1:{port}", token=home / "token", tls=tls, processes=processes
             )
         finally:
             for process in (started := processes()):
@@ -82,7 +97,13 @@ def cluster():
 def test_a_worker_killed_in_mid_job_changes_no_value_and_no_charge(cluster, study, tmp_path):
     big = study.sites["big"].model_dump() | {"records": 90_000}  # So that it has many blocks.
     expected = run_in_process(changed(study, sites={"big": big}), tmp_path / "direct", seed=0)
-    own = changed(study, sites={"big": big | {"ray": cluster.address, "ray_token": cluster.token}})
+    own = changed(
+        study,
+        sites={
+            "big": big
+            | {"ray": cluster.address, "ray_token": cluster.token, "ray_tls": cluster.tls}
+        },
+    )
     killed, nodes, finished = [], set(), threading.Event()
 
     def kill_one_busy_worker():
@@ -110,7 +131,7 @@ def test_a_worker_killed_in_mid_job_changes_no_value_and_no_charge(cluster, stud
 def test_a_wrong_token_is_refused(cluster, tmp_path):
     (tmp_path / "token").write_text(secrets.token_hex(32))
     with pytest.raises(fedassay.InputError, match="token"):
-        OwnCluster(cluster.address, tmp_path / "token").check()
+        OwnCluster(cluster.address, tmp_path / "token", cluster.tls).check()
 
 
 def test_a_cluster_that_is_down_stops_the_run_before_it_starts(study, tmp_path):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SETTINGS, autograd, changed, clipped, random_case
+from support import SETTINGS, all_rounding, autograd, changed, clipped, random_case
 
 from fedassay.nodes import dpsgd, workers
 from fedassay.secure.accounting import Cost
@@ -28,7 +28,8 @@ def test_a_round_is_textbook_dp_sgd(monkeypatch, way, kind, numbers_per_block):
     start, inputs, labels = random_case(study, 0)
     points, twin = [start.astype(float)], source(cost)
     for _ in range(3):
-        batch = twin.sample(len(labels))
+        batch = twin.seated_sample(len(labels), declared=20)
+        batch = batch[batch >= 0]
         gradients, _ = autograd(build_model(study), points[-1], inputs[batch], labels[batch])
         total = twin.add(clipped(gradients, 0.7).sum(axis=0), sensitivity=0.7)
         points.append(points[-1] - 0.5 * total / (0.6 * 20))
@@ -93,3 +94,27 @@ def test_a_record_that_is_not_finite_counts_as_zero(way):
 def test_the_way_is_chosen_by_the_models_size(hidden, way):
     study = changed(SETTINGS["mlp"], model={"hidden": [hidden]})
     assert dpsgd.faster_clipping(Scorer(study))[0].__qualname__.startswith(way)
+
+
+@pytest.mark.parametrize("hidden", [10, 30])
+@pytest.mark.parametrize("count", [4, 17, 200, 1000])
+def test_a_record_does_not_change_how_the_others_round(hidden, count):
+    study = changed(
+        SETTINGS["mlp"],
+        model={"hidden": [hidden], "activation": "tanh"},
+        training={"clip": 1.0, "learning_rate": 1000.0},
+    )
+    point, (_, inputs, labels) = all_rounding(study), random_case(study, 0, count)
+    including, without = (
+        dpsgd.train_round(
+            Scorer(study),
+            point,
+            inputs[:n] / 3,
+            0 * labels[:n],
+            declared=1000,
+            noise=source(Cost(0)),
+        ).update
+        for n in (count, count - 1)
+    )
+    small = np.abs(point) < 100  # The others cannot hold so small a step.
+    assert np.linalg.norm((including - without)[small]) <= 1.001

@@ -141,6 +141,11 @@ def test_a_gradient_that_is_not_finite_names_its_record(job, part, record):
         value_records(**job, batch_size=4)
 
 
+def test_checkpoints_that_were_not_copied_get_a_warning(job):
+    with pytest.warns(UserWarning, match="deepcopy"):
+        value_records(**job | {"checkpoints": [job["model"].state_dict() for _ in range(2)]})
+
+
 def alone(model):
     return {"model": model, "checkpoints": [model.state_dict()]}
 
@@ -161,6 +166,11 @@ def alone(model):
         ({"train": (torch.ones(9, 4), torch.arange(9))}, "`train`.*Target 3"),
         ({"validation": (torch.ones(3, 9), torch.zeros(3).long())}, "`validation`.*shapes"),
         ({"validation": (torch.ones(0, 4), torch.ones(0))}, "`validation` has no records"),
+        (
+            {"loss": lambda x, y: functional.cross_entropy(x, y, torch.tensor([1.0, 5, 25]))},
+            "class weights",
+        ),
+        (alone(nn.Linear(4, 1)) | {"loss": lambda x, y: (x - y) ** 2}, "broadcasts"),
         ({"device": "cuda:99"}, "no such GPU"),
         (alone(nn.Linear(4, 3).requires_grad_(False)), "no trainable parameter"),
         (alone(nn.BatchNorm1d(4, track_running_stats=False)), "its batch's statistics"),
