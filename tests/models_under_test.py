@@ -83,6 +83,12 @@ HOOKED = {
         ),
         (2, 9, 8),
     ),
+    "conv and view": (
+        lambda: Custom(
+            lambda m, x: m.b(m.a(x).view(len(x), -1)), a=nn.Conv2d(2, 3, 3), b=nn.Linear(12, 3)
+        ),
+        (2, 4, 4),
+    ),
     "wide conv": (lambda: head(nn.Conv2d(8, 20, 3)), (8, 4, 4)),
     "conv3d": (lambda: head(nn.Conv3d(1, 2, 2, padding=1, padding_mode="reflect")), (1, 3, 4, 3)),
     "embedding": (lambda: head(nn.Embedding(7, 4, padding_idx=0), nn.Tanh()), TOKENS),

@@ -27,13 +27,15 @@ from fedassay.secure.randomness import KEY_BYTES, Stream
 
 SITE, VALIDATOR = 0, 1
 _SESSION_WORDS = 4
+# Torch beats NumPy on wide products where it has a 64-bit vector multiply, and is else far slower.
+_VECTOR_MULTIPLY = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 Shape = tuple[int, int, int]
 
 
 def ring_product(left: Array, right: Array) -> Array:
     """(groups, rows, width) times (groups, columns, width), modulo 2^64."""
-    if len(left) == 1 and right.shape[1] >= 16:  # Torch is the faster on wide products only.
+    if _VECTOR_MULTIPLY and len(left) == 1 and right.shape[1] >= 16:
         return (torch.from_numpy(left[0]) @ torch.from_numpy(right[0]).T).numpy()[None]
     return np.asarray(np.einsum("grw,gcw->grc", left, right))
 

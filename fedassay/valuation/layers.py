@@ -47,7 +47,7 @@ class Call:
             change = functional.embedding(self.inputs, weight) * self._not_padding()
         else:
             change = layer._conv_forward(self.inputs, weight, bias)
-        return change.mul_(self.deltas).flatten(1).sum(dim=1)
+        return change.mul_(self.deltas).sum(dim=tuple(range(1, change.ndim)))
 
     def pieces(self, spans: Mapping[str, slice]) -> list[Piece]:
         """The gradients as factors, unless writing them out takes less room."""

@@ -18,7 +18,7 @@ from fedassay.valuation.devices import require_device
 from fedassay.valuation.gradients import Network
 from fedassay.valuation.losses import Loss, per_record
 from fedassay.valuation.models import trainable
-from fedassay.valuation.probe import checked_network, summed_gradient
+from fedassay.valuation.probe import fastest_network, summed_gradient
 
 State = Mapping[str, Tensor]
 
@@ -87,7 +87,7 @@ def value_records(
     model.load_state_dict(states[len(weights) - 1])
     batches = partial(Batches, device=place, dtype=first.dtype)
     with (sample := batches("train", train, 3)).blamed():
-        network, numbers = checked_network(model, per_record(loss), *next(iter(sample)))
+        network, numbers = fastest_network(model, per_record(loss), *next(iter(sample)))
     size = batch_size or int(np.clip(_BATCH_NUMBERS // numbers, *_BATCH_LIMITS))
     records, judges = batches("train", train, size), batches("validation", validation, size)
 

@@ -14,6 +14,23 @@ from fedassay.valuation.models import trainable
 _TOLERANCE = 1e-2  # Wide enough for reduced precision. A wrong pairing is off by about 1.
 
 
+def fastest_network(
+    model: nn.Module, loss: Loss, inputs: Tensor, labels: Tensor
+) -> tuple[Network, int]:
+    """`checked_network`, with convolutions laid out channels last if the model still runs so."""
+    kernels = [each.weight for each in model.modules() if type(each) is nn.Conv2d]
+    for kernel in kernels:
+        kernel.data = torch.empty_like(kernel, memory_format=torch.channels_last).copy_(kernel.data)
+    try:
+        return checked_network(model, loss, inputs, labels)
+    except RuntimeError:  # Such as a `view` of a convolution's output.
+        if not kernels:
+            raise
+    for kernel in kernels:
+        kernel.data = kernel.data.clone(memory_format=torch.contiguous_format)
+    return checked_network(model, loss, inputs, labels)
+
+
 def checked_network(
     model: nn.Module, loss: Loss, inputs: Tensor, labels: Tensor
 ) -> tuple[Network, int]:
