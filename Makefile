@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench constraints
+.PHONY: demo test faults lint bench constraints
 
 demo: $(READY)
 	$(BIN)/fedassay demo
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+faults: $(READY)
+	unshare --net --mount $(BIN)/pytest -v tests/faults/scenarios.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -21,6 +24,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/commands.py $(STUDY)
 	$(BIN)/python benchmarks/ratios.py
 	$(BIN)/python benchmarks/jobs.py
+	$(BIN)/python benchmarks/deployment.py $(STUDY)
 
 constraints: $(READY)
 	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new

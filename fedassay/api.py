@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from fedassay.federation.folders import Folders
+from fedassay.federation.folders import KEY, Folders
 from fedassay.federation.progress import Progress, quiet
 from fedassay.federation.results import Result
-from fedassay.federation.simulation import run_simulation
+from fedassay.federation.simulation import prepared, run_simulation
 from fedassay.study import Study
 
 
@@ -22,7 +22,7 @@ def simulate(
 
     Args:
         study: From `load_study`.
-        out: A new or empty folder.
+        out: A new or empty folder, or that of an unfinished run of this study, to continue it.
         seed: Makes the run repeatable, and therefore not private.
         overwrite: Replace an earlier run in `out`, ledgers included.
         progress: Called with a stage's name, the steps done and the steps in all.
@@ -33,10 +33,14 @@ def simulate(
         FedassayError: The run failed.
     """
     folders = Folders(Path(out))
-    run_simulation(study, folders, seed=seed, overwrite=overwrite, progress=progress)
-    progress("Writing reports", 0, 1)
-    from fedassay.report.pages import write_reports  # Matplotlib would delay the input checks.
+    with prepared(study, folders, seed, overwrite=overwrite, kind="simulation") as (study, resumed):
+        progress("Continuing the unfinished run" if resumed else "Starting the parties", 0, 1)
+        run_simulation(study, folders, seed, progress)
+        progress("Writing reports", 0, 1)
+        from fedassay.report.pages import write_reports  # Matplotlib would delay the input checks.
 
-    write_reports(folders)
+        write_reports(folders)
+        for home in folders.parties(study):
+            (home / KEY).unlink()
     progress("Writing reports", 1, 1)
     return Result(folders.root.absolute())

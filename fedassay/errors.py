@@ -26,5 +26,13 @@ class ProtocolError(FedassayError):
     """Another party could not be reached, or sent something other than what was agreed."""
 
 
+class UnreachableError(ProtocolError):
+    """A connection failed or fell silent. Trying again may work."""
+
+
+class AlteredError(FedassayError):
+    """Something that was hashed or signed is no longer as it was."""
+
+
 class StudyWarning(UserWarning):
     """The study can run, but its guarantee is weaker than it may look."""

@@ -2,33 +2,69 @@
 
 import codecs
 import csv
+import fcntl
 import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fedassay.errors import InputError
+from fedassay.errors import FedassayError, InputError
 from fedassay.study import Study, parse_study
 
 FORMAT = 1
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def _replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Replace `path` in one step, so that a crash leaves the old file or the new one."""
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        partial.unlink(missing_ok=True)
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        with _opened(path.parent) as folder:
+            os.fsync(folder)
+    except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
+        raise FedassayError(f"{path}: cannot be written ({error.strerror}).") from error
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    with _replacing(path) as file:
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep a second run out of `folder`. The lock ends with this process, however that ends."""
+    with _opened(folder) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{folder}: another fedassay is running in this folder.") from None
+        yield
+
+
+def make_folder(folder: Path, *, mode: int = 0o777) -> None:
+    try:
+        folder.mkdir(mode, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be written ({error.strerror}).") from None
+
+
+def write_bytes(path: Path, content: bytes, *, mode: int = 0o666) -> None:
+    with _replacing(path, mode) as file:
         file.write(content)
 
 

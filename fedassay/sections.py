@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from fedassay.pins import Address, Certificate, file_sha256
 from fedassay.text import listing, suggestion
 
 SMALLEST_EPSILON = 0.001
@@ -46,12 +47,6 @@ def _epsilon(value: float) -> float:
             f"but is {value:g}"
         )
     return value
-
-
-def _address(address: str) -> str:
-    if not (match := re.fullmatch(r"[\w.-]+:([0-9]{1,5})", address)) or int(match[1]) > 65535:
-        raise ValueError(f'must be "host:port", as given to `ray start`, but is {address!r}')
-    return address
 
 
 def require_distinct(what: str, words: Iterable[str]) -> None:
@@ -166,14 +161,31 @@ class Model(Section):
     hidden: Counts = (16,)
     activation: Literal["relu", "tanh", "gelu", "sigmoid"] = "relu"
     channels: Counts = (16, 32)
+    factory: Name | None = None
+    frozen: Annotated[tuple[Name, ...], BeforeValidator(_one_or_many)] = ()
+    weights_sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
+    weights: Path | None = None
+    code: Path | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        own = ("frozen", "weights", "weights_sha256", "code")
         unused = {"linear": ("hidden", "activation", "channels"), "mlp": ("channels",), "cnn": ()}
-        for key in unused[self.kind]:
+        for key in ("kind", *unused["linear"]) if self.factory else (*unused[self.kind], *own):
             if getattr(self, key) != Model.model_fields[key].default:
-                raise ValueError(f'`{key}` does not apply to kind = "{self.kind}"')
+                cause = "a `factory`" if self.factory else f'kind = "{self.kind}"'
+                raise ValueError(f"`{key}` does not apply to {cause}")
+        if self.factory and not re.fullmatch(r"\w+(\.\w+)*:\w+", self.factory):
+            raise ValueError('`factory` must be "package.module:function"')
         return self
+
+    def with_paths(self, locate: Callable[[Path], Path]) -> Self:
+        """The study's hash covers the weights' content, wherever a party keeps the file."""
+        paths = {"weights": self.weights, "code": self.code or (self.factory and Path())}
+        found: dict[str, Any] = {key: locate(path) for key, path in paths.items() if path}
+        if self.weights and not self.weights_sha256:
+            found["weights_sha256"] = file_sha256(found["weights"])
+        return self.model_copy(update=found)
 
 
 class Training(Section):
@@ -220,17 +232,34 @@ class Valuation(Section):
         return self.method == "in_run_shapley" and self.order != 1
 
 
-class Party(Section):
-    """A holder of records. `records` is a public upper bound; the rest is local."""
+class Federation(Section):
+    """When a deployed run goes on without a site, and when it stops. Times are in seconds."""
 
-    records: Annotated[Count, Field(le=1_000_000_000)]
+    quorum: Count | None = None
+    timeout: Annotated[Finite, Field(gt=0, le=1e7)] = 600.0
+    patience: Annotated[Finite, Field(gt=0, le=1e8)] = 86_400.0
+
+    @property
+    def frame_timeout(self) -> float:
+        """How long to wait for one frame from a peer, who may be starting its workers."""
+        return max(60.0, self.timeout)
+
+
+class Server(Section):
+    address: Address
+    certificate: Certificate
+
+
+class Holding(Section):
+    """Where a party's records are, and what computes on them. None of this is public."""
+
     path: Path | None = None
     where: dict[str, Annotated[Spellings, Field(min_length=1)]] = {}
     rows: Annotated[Counts, Field(max_length=2)] | None = None
     prefix: Annotated[str, Field(strict=True)] = ""
     decimal: Literal[".", ","] | None = None
     device: Device | None = None
-    ray: Annotated[str, AfterValidator(_address)] | None = None
+    ray: Address | None = None
     ray_token: Path | None = None
     ray_tls: Path | None = None
 
@@ -247,5 +276,17 @@ class Party(Section):
         return self.model_copy(update={key: locate(path) for key, path in paths.items() if path})
 
 
+class Party(Holding):
+    """A holder of records. `records` is a public upper bound."""
+
+    records: Annotated[Count, Field(le=1_000_000_000)]
+    certificate: Certificate | None = None
+
+
+class SiteParty(Party):
+    dealer: Name | None = None
+
+
 class ValidatorParty(Party):
     name: Name = "validator"
+    address: Address | None = None

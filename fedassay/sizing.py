@@ -1,4 +1,4 @@
-"""How large a study's model and job are, from the public study alone and without torch."""
+"""How large a study's model and job are, from the study alone. Only a factory loads torch."""
 
 from dataclasses import dataclass
 
@@ -31,13 +31,17 @@ def layers(study: Study) -> list[Layer]:
             channels, height, width = outputs, height // 2, width // 2
         inputs = channels * height * width
     hidden = () if study.model.kind == "linear" else study.model.hidden
-    for outputs in (*hidden, len(study.label.classes)):
+    for outputs in (*hidden, study.outputs):
         found.append(Layer(inputs, outputs))
         inputs = outputs
     return found
 
 
 def parameter_count(study: Study) -> int:
+    if study.model.factory:
+        from fedassay.factories import own_model
+
+        return sum(each.numel() for each in own_model(study).parameters() if each.requires_grad)
     return sum(layer.parameters for layer in layers(study))
 
 
@@ -47,6 +51,16 @@ def direction_shape(study: Study) -> tuple[int, int]:
 
 def trajectory_bytes(study: Study) -> int:
     return 4 * study.training.rounds * (len(study.sites) + 1) * parameter_count(study)
+
+
+def request_bytes(study: Study) -> int:
+    """A bound on the arrays in one request from the coordinator, signatures included."""
+    rounds, sites = study.training.rounds, len(study.sites)
+    return trajectory_bytes(study) + 4 * parameter_count(study) + 64 * rounds * sites
+
+
+def reply_bytes(study: Study) -> int:
+    return 4 * parameter_count(study) + 8 * (study.training.rounds + 1) * len(study.sites)
 
 
 def memory_needs(study: Study, workers: int) -> dict[str, float]:

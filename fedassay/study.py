@@ -6,27 +6,30 @@ import json
 import math
 import os
 import re
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
     Field,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
-from fedassay.errors import InputError
+from fedassay.documents import parse, read_toml
+from fedassay.pins import locate, public_key
 from fedassay.sections import (
     Device,
     Feature,
+    Federation,
+    Holding,
     Label,
     Model,
     Name,
     Party,
     Section,
+    Server,
+    SiteParty,
     Table,
     Training,
     Validation,
@@ -34,7 +37,7 @@ from fedassay.sections import (
     Valuation,
     require_distinct,
 )
-from fedassay.text import read_text
+from fedassay.text import listing
 
 
 class Study(Section):
@@ -51,12 +54,15 @@ class Study(Section):
     training: Training = Training()
     validation: Validation = Validation()
     valuation: Valuation = Valuation()
+    federation: Federation = Federation()
+    coordinator: Server | None = None
+    dealers: dict[Name, Server] = Field(default_factory=dict)
     validator: ValidatorParty
-    sites: Annotated[dict[str, Party], Field(min_length=1)]
+    sites: Annotated[dict[str, SiteParty], Field(min_length=1)]
 
     @field_validator("sites")
     @classmethod
-    def _names_suit_folders(cls, sites: dict[str, Party]) -> dict[str, Party]:
+    def _names_suit_folders(cls, sites: dict[str, SiteParty]) -> dict[str, SiteParty]:
         for name in sites:
             if not re.fullmatch(r"[^\W_][\w .,&'()+-]{0,59}(?<![ .])", name):
                 raise ValueError(
@@ -88,6 +94,52 @@ class Study(Section):
             raise ValueError(f"valuation.checkpoints must rise, and be at most the {rounds} rounds")
         return self
 
+    @model_validator(mode="after")
+    def _check_network(self) -> Self:
+        if self.quorum > len(self.sites):
+            raise ValueError(f"federation.quorum is more than the {len(self.sites)} sites")
+        for name, site in self.sites.items():
+            if site.dealer is not None and site.dealer not in self.dealers:
+                known = listing(self.dealers) or "none"
+                raise ValueError(
+                    f"site {name}'s dealer {site.dealer!r} is not in [dealers] ({known})"
+                )
+        pinned = [(title, pin) for title, pin in self.certificates.items() if pin]
+        for (one, pin), (other, other_pin) in itertools.combinations(pinned, 2):
+            if public_key(pin) == public_key(other_pin):
+                raise ValueError(
+                    f"{one} and {other} have the same key, and each role needs its own"
+                )
+        return self
+
+    @property
+    def certificates(self) -> dict[str, str | None]:
+        """What the study pins for every role, by title."""
+        servers = {f"dealer {name}": dealer for name, dealer in self.dealers.items()}
+        pins = {title: role.certificate for title, role in (self.parties | servers).items()}
+        return pins | {
+            "the coordinator": self.coordinator.certificate if self.coordinator else None
+        }
+
+    def dealer_of(self, site: str) -> str | None:
+        """The name of a site's dealer, which need not be given if there is only one."""
+        only = next(iter(self.dealers)) if len(self.dealers) == 1 else None
+        return (self.sites[site].dealer or only) if self.validation.protection == "mpc" else None
+
+    @property
+    def on_one_machine(self) -> bool:
+        return not self.coordinator or self.coordinator.address.startswith(("127.", "localhost:"))
+
+    @property
+    def quorum(self) -> int:
+        return self.federation.quorum or len(self.sites)
+
+    def cost(self, party: int) -> tuple[float, float]:
+        """The most epsilon and delta that party number `party` spends."""
+        if party < len(self.sites):
+            return self.training.epsilon, self.training.delta
+        return self.validation.budget, self.validation.delta
+
     @property
     def image(self) -> tuple[int, int, int] | None:
         """Channels, height and width, in a study of images."""
@@ -109,14 +161,17 @@ class Study(Section):
     @property
     def parties(self) -> dict[str, Party]:
         """The sites and then the validator, by the titles that messages use."""
-        sites = {f"site {name}": site for name, site in self.sites.items()}
+        sites: dict[str, Party] = {f"site {name}": site for name, site in self.sites.items()}
         return sites | {f"validator {self.validator.name}": self.validator}
 
     def with_paths(self, locate: Callable[[Path], Path]) -> "Study":
         sites = {name: site.with_paths(locate) for name, site in self.sites.items()}
-        return self.model_copy(
-            update={"sites": sites, "validator": self.validator.with_paths(locate)}
-        )
+        others = {key: getattr(self, key).with_paths(locate) for key in ("validator", "model")}
+        return self.model_copy(update={"sites": sites, **others})
+
+    @property
+    def outputs(self) -> int:
+        return len(self.label.classes)
 
     @property
     def inputs(self) -> int:
@@ -150,16 +205,32 @@ class Study(Section):
             if delta * records >= 1
         ]
 
-    def public(self) -> dict[str, Any]:
+    def public(self, *, defaults: bool = True) -> dict[str, Any]:
         """The study without what is local to one party: its files and its hardware."""
-        local = set(Party.model_fields) - {"records"}
+        local = set(Holding.model_fields)
         return self.model_dump(
-            exclude={"device": True, "validator": local, "sites": {"__all__": local}}
+            exclude={
+                "device": True,
+                "model": {"weights", "code"},
+                "validator": local,
+                "sites": {"__all__": local},
+            },
+            exclude_defaults=not defaults,
         )
 
     def digest(self) -> str:
-        """SHA-256 of the public study. Order counts, as it fixes the model's inputs and outputs."""
-        return hashlib.sha256(json.dumps(self.public()).encode()).hexdigest()
+        """SHA-256 of the public study. Order counts, as it fixes the model's inputs and outputs.
+
+        Keys at their defaults are left out, so a later version with more keys gets the same hash.
+        """
+        return hashlib.sha256(json.dumps(self.public(defaults=False)).encode()).hexdigest()
+
+    def without_network(self) -> "Study":
+        """The study without addresses and certificates, for parties that make their own."""
+        pins = {"certificate", "address", "dealer"}
+        unwanted: Any = {"validator": pins, "sites": {"__all__": pins}}
+        unwanted |= {"coordinator": True, "dealers": True}
+        return parse_study(self.model_dump(exclude=unwanted, warnings=False))
 
 
 def load_study(path: str | os.PathLike[str]) -> Study:
@@ -168,39 +239,11 @@ def load_study(path: str | os.PathLike[str]) -> Study:
     Raises `InputError`, naming the file and key, when the study is wrong.
     """
     path = Path(path)
-    try:
-        given = tomllib.loads(read_text(path).replace("\N{NO-BREAK SPACE}", " "))
-    except tomllib.TOMLDecodeError as error:
-        escape = re.search(r"Unescaped|hex value|scalar value", str(error))
-        hint = " Write paths with / or between single quotes." if escape else ""
-        raise InputError(f"{path}: not valid TOML: {error}.{hint}") from None
-    study = parse_study({"name": path.stem, **given}, source=str(path))
     folder = path.absolute().parent
-    return study.with_paths(
-        lambda given: folder / os.path.expanduser(str(given).replace("\\", "/"))
-    )
+    study = parse(Study, {"name": path.stem, **read_toml(path)}, str(path), folder)
+    return study.with_paths(lambda given: locate(given, folder))
 
 
 def parse_study(given: dict[str, Any], source: str = "study") -> Study:
     """Check a study given as plain tables, reporting its first problem."""
-    try:
-        return Study.model_validate(given)
-    except ValidationError as error:
-        problem = error.errors()[0]
-    key = ".".join(
-        str(part)
-        for part in problem["loc"]
-        if isinstance(part, str) and not re.match(r"constrained-|tuple\[", part)
-    )
-    if problem["type"] == "value_error":
-        cause = str(problem["ctx"]["error"])
-    elif problem["type"] == "missing":
-        cause = "this key is required"
-    elif problem["type"] == "too_short":
-        cause = "must not be empty"
-    else:
-        cause = re.sub(r"^(Input|String) should", "must", problem["msg"])
-        cause = re.sub(r"a valid dictionary.*", "a table", cause).replace("valid tuple", "list")
-        cause += f", but is {problem['input']!r}"
-    ending = "" if cause.endswith((".", "?")) else "."
-    raise InputError(f"{source}: {key + ': ' if key else ''}{cause}{ending}")
+    return parse(Study, given, source)

@@ -82,3 +82,8 @@ def listing(words: Iterable[object], most: int = 12) -> str:
     names = [str(word) for word in words]
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def printable(text: str | None, most: int | None = 500) -> str:
+    """Another party's words, made safe to show in a terminal or a log."""
+    return "".join(letter if letter.isprintable() else " " for letter in (text or "")[:most])

@@ -1,7 +1,9 @@
 import os
+import secrets
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -35,3 +37,20 @@ def shared():
     if not (folder / "studies").is_dir():
         pytest.skip("needs the public data sets and their studies in ../shared")
     return folder
+
+
+@pytest.fixture
+def survivors(monkeypatch):
+    """Lists the live processes that this test started, which inherit a mark."""
+    mark = secrets.token_hex(8)
+    monkeypatch.setenv("TEST_MARK", mark)
+    monkeypatch.setenv("SPT_NOENV", "1")  # Or Ray's process titles overwrite the environment.
+
+    def found():
+        return [
+            p
+            for p in psutil.process_iter(["environ"])
+            if (p.info["environ"] or {}).get("TEST_MARK") == mark
+        ]
+
+    return found

@@ -2,14 +2,19 @@
 
 import dataclasses
 import json
+import sqlite3
 import tomllib
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
+import tomli_w
 import torch
 from scipy.stats import chisquare
 
 from fedassay import load_study
+from fedassay.deployment.provisioning import provision
+from fedassay.federation.folders import Folders
 from fedassay.sizing import parameter_count
 from fedassay.study import parse_study
 
@@ -72,6 +77,29 @@ def small_study(folder):
         patients(name, count, seed).to_csv(folder / f"{name}.csv", index=False)
     (folder / "study.toml").write_text(STUDY)
     return load_study(folder / "study.toml")
+
+
+def study_file(study):
+    return study.validator.path.with_name("study.toml")
+
+
+def provisioned(study, out, **options):
+    """Keys, configurations, approvals and empty ledgers for every role."""
+    study = study.without_network()
+    Folders(out).create(study, kind="rehearsal")
+    return provision(study, Folders(out), **options)
+
+
+def edit_toml(path, edit):
+    edit(tables := tomllib.loads(path.read_text()))
+    path.write_text(tomli_w.dumps(tables))
+
+
+def entries(folder, kind):
+    """The name and number of each entry of this kind in a party's ledger."""
+    with closing(sqlite3.connect(folder / "ledger.sqlite", 60)) as database:
+        query = "SELECT name, number FROM entries WHERE kind = ? ORDER BY position"
+        return database.execute(query, (kind,)).fetchall()
 
 
 def changed(study, **tables):

@@ -32,7 +32,7 @@ def run_demo(out: Path | None, *, seed: int | None, overwrite: bool) -> None:
         if hospital.flipped:
             truth = pd.read_csv(study.with_name(f"{site.name}.csv"))["flipped"]
             suspects = result.records(site.name)["suspicion"].nlargest(_SUSPECTS).index
-            found += f"\n{truth[suspects].sum()} of its top {_SUSPECTS} suspects were flipped"
+            found += f"; {truth[suspects].sum()} of its top {_SUSPECTS} suspects were flipped"
         rows.append([site.name, hospital.planted, found])
     terminal.show_table(["Site", "What was planted", "What the run found"], rows)
     print(f"The study and its data, to copy for your own: {study}")

@@ -3,15 +3,14 @@
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedassay import __version__
-from fedassay.errors import FedassayError
+from fedassay.cli import deploy
+from fedassay.cli.common import Out, Overwrite, Seed, StudyPath, exit_statuses
 
 app = typer.Typer(
     help="Private, federated data valuation: what each record and each hospital contributed.",
@@ -22,14 +21,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Seed = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Make the run repeatable, and therefore not private."),
-]
-Overwrite = Annotated[
-    bool, typer.Option("--overwrite", help="Replace an earlier run in the output folder.")
-]
 
 
 def _show_version(asked: bool) -> None:
@@ -49,27 +40,15 @@ def _options(
     warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
 
 
-@contextmanager
-def _exit_statuses() -> Iterator[None]:
-    try:
-        yield
-    except (FedassayError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        raise typer.Exit(getattr(error, "exit_status", 1)) from None
-    except KeyboardInterrupt:
-        print("Interrupted. Anything already spent is in each party's ledger.", file=sys.stderr)
-        raise typer.Exit(1) from None
-
-
 @app.command()
 def simulate(
-    study: Annotated[Path, typer.Argument(metavar="STUDY", help="The study file, in TOML.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for results.")],
+    study: StudyPath,
+    out: Out,
     seed: Seed = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Run a study with every party on this machine."""
-    with _exit_statuses():
+    with exit_statuses():
         from fedassay.cli import terminal
 
         terminal.show_reports(terminal.run_study(study, out, seed=seed, overwrite=overwrite), out)
@@ -85,10 +64,13 @@ def demo(
     overwrite: Overwrite = False,
 ) -> None:
     """Run the same job on a synthetic federation with planted faults."""
-    with _exit_statuses():
+    with exit_statuses():
         from fedassay.cli.demo import run_demo
 
         run_demo(out, seed=seed, overwrite=overwrite)
+
+
+app.add_typer(deploy.commands)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -17,17 +18,24 @@ from fedassay.federation.progress import Progress
 from fedassay.federation.results import Result
 from fedassay.report import readings
 from fedassay.study import load_study
+from fedassay.text import printable
 
 
 def run_study(path: Path, out: Path, *, seed: int | None, overwrite: bool) -> Result:
     """Simulate the study, and print its site values."""
     study = load_study(path)
-    with _progress() as progress:
+    with showing_progress() as progress:
         result = simulate(study, out, seed=seed, overwrite=overwrite, progress=progress)
-    summary = result.summary
+    show_sites(result.summary)
+    return result
+
+
+def show_sites(summary: dict[str, Any]) -> None:
     validator = summary["validator"]
-    kind = " (synthetic data)" if study.synthetic else ""
-    print(f"\nSite values in study {study.name}{kind}: drop in mean loss at {validator['name']}")
+    kind = " (synthetic data)" if summary["synthetic"] else ""
+    print(
+        f"\nSite values in study {summary['study']}{kind}: drop in mean loss at {validator['name']}"
+    )
     show_table(
         ["Site", "Value", "+/- 95%", "Per 1,000 declared", "Epsilon", "In this run"],
         [
@@ -53,17 +61,22 @@ def run_study(path: Path, out: Path, *, seed: int | None, overwrite: bool) -> Re
         cautions.append(f"This run is not private: {'; '.join(summary['not_private_because'])}.")
     for caution in cautions:
         print(f"Warning: {caution}", file=sys.stderr)
-    return result
 
 
 def show_table(
-    headings: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()
+    headings: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    numeric: Sequence[int] = (),
+    *,
+    lines: bool = False,
 ) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(
+        box=box.HORIZONTALS if lines else box.SIMPLE_HEAD, pad_edge=False, show_lines=lines
+    )
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="right" if index in numeric else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*(printable(cell, most=None) for cell in row))
     Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 120).print(table)
 
 
@@ -79,9 +92,9 @@ def show_reports(result: Result, out: Path) -> None:
 
 
 @contextmanager
-def _progress() -> Iterator[Progress]:
+def showing_progress(*, plain: bool = False) -> Iterator[Progress]:
     """Bars on a terminal, and otherwise a line for about every quarter of a stage."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, force_terminal=False if plain else None)
     bars = Bars(
         TextColumn("{task.description}"),
         BarColumn(),

@@ -1,6 +1,7 @@
 """Whether this machine can hold a simulation, decided before anything is read or spent."""
 
 import contextlib
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
@@ -8,6 +9,7 @@ import psutil
 from fedassay.errors import InputError
 from fedassay.nodes.cluster import OwnCluster
 from fedassay.nodes.embedded_ray import most_cpus
+from fedassay.sections import Party
 from fedassay.sizing import memory_needs
 from fedassay.study import Study
 
@@ -22,8 +24,9 @@ def memory_limit() -> float:
     return limit
 
 
-def require_memory(study: Study) -> None:
-    needs = memory_needs(study, most_cpus())
+def require_memory(study: Study, *, processes: int = 4) -> None:
+    """`processes` is how many load torch, besides Ray's workers."""
+    needs = memory_needs(study, most_cpus() + processes - 4)
     if (total := sum(needs.values())) > (limit := memory_limit()):
         raise InputError(
             f"This study needs about {total / 1e9:,.1f} GB of memory, and the machine has "
@@ -31,12 +34,18 @@ def require_memory(study: Study) -> None:
         )
 
 
-def require_hardware(study: Study) -> None:
-    """Every party's device is here, and its own cluster answers."""
-    if any((party.device or study.device) == "cuda" for party in study.parties.values()):
+def require_fit_model(study: Study) -> None:
+    if study.model.factory:
+        from fedassay.valuation.vetting import vetted  # Loading torch takes seconds.
+
+        vetted(study)
+
+
+def require_hardware(parties: Collection[Party], device: str) -> None:
+    """Every party's device is here, and its own cluster answers. `device` is the study's."""
+    if any((party.device or device) == "cuda" for party in parties):
         from fedassay.valuation.devices import require_device  # Loading torch takes seconds.
 
         require_device("cuda")
-    clusters = {OwnCluster.of(party, study.device) for party in study.parties.values()}
-    for cluster in filter(None, clusters):
+    for cluster in filter(None, {OwnCluster.of(party, device) for party in parties}):
         cluster.check()

@@ -10,11 +10,20 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
 from fedassay.arrays import Arrays, require_layout
-from fedassay.errors import RefusedError
-from fedassay.federation.messages import FAILED, MESSAGE_TYPES, REFUSED, pack, unpack
+from fedassay.errors import FedassayError, RefusedError, UnreachableError
+from fedassay.federation.messages import (
+    FAILED,
+    MESSAGE_TYPES,
+    REFUSED,
+    RETRY,
+    Envelope,
+    pack,
+    unpack,
+)
 from fedassay.nodes.releases import reply_layout
 from fedassay.nodes.site import Site
 from fedassay.nodes.validator import Validator
+from fedassay.valuation.models import fixed_digest
 
 Locate = Callable[[Context], Site | Validator]
 
@@ -30,30 +39,53 @@ def client_app(locate: Locate) -> ClientApp:
 
 def _handle(locate: Locate, action: str, message: Message, context: Context) -> Message:
     party = locate(context)
-    node, study = party.node, party.node.study
     try:
-        reply = _act(party, action, unpack(message, study.digest(), "The coordinator"))
-        require_layout(reply, reply_layout(action, study, node.parameters), node.title)
-        return Message(pack(reply, study.digest()), reply_to=message)
+        return Message(pack(_answer(party, action, message), party.node.run), reply_to=message)
     except RefusedError as refusal:
         return Message(Error(REFUSED, str(refusal)), reply_to=message)
-    except Exception:
+    except Exception as error:
         # Flower would forward an exception's text, which can quote a record.
-        node.note(traceback.format_exc())
-        return Message(Error(FAILED, "The cause is in its own node.log."), reply_to=message)
+        party.node.note(str(error) if isinstance(error, FedassayError) else traceback.format_exc())
+        if isinstance(error, UnreachableError):
+            failure = Error(RETRY, "Its link to the validator or its dealer failed.")
+        else:
+            failure = Error(FAILED, "The cause is in its own node.log.")
+        return Message(failure, reply_to=message)
+
+
+def _answer(party: Site | Validator, action: str, message: Message) -> Envelope:
+    node, roster = party.node, party.node.roster
+    request = unpack(message, node.run, "The coordinator")
+    if not node.gate.ledger.holds(request.head):
+        raise RefusedError(
+            "The ledger lacks entries that this party has signed. It may be an old backup."
+        )
+    party.join()
+    reply = _act(party, action, request.arrays)
+    require_layout(reply, reply_layout(action, node.study), node.title)
+    head = node.gate.ledger.head()
+    return Envelope(
+        reply,
+        head,
+        signature=node.identity.sign(roster.reply(node.number, action, request.arrays, reply)),
+        head_signature=node.identity.sign(roster.head(node.number, head)),
+    )
 
 
 def _act(party: Site | Validator, action: str, request: Arrays) -> Arrays:
     match party, action:
-        case _, "join":
-            return party.join()
-        case _, "spent":
+        case _, "join" if not request:
+            model = np.frombuffer(fixed_digest(party.node.model), np.uint8)
+            return {"party": np.array(party.node.number), "model": model}
+        case _, "spent" if not request:
             epsilon = party.node.gate.spent().epsilon
             return {"epsilon": np.array(epsilon if math.isfinite(epsilon) else -1.0)}
+        case _, "finish" if not request:
+            return {}
         case Site(), "train":
             return party.train(request)
         case Site(), "score":
             return party.score(request)
         case Validator(), "validate":
             return party.validate(request)
-    raise RefusedError(f"This party does not answer {action!r}.")
+    raise RefusedError(f"This party does not answer such a request to {action}.")

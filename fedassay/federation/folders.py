@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedassay.errors import InputError
-from fedassay.files import write_study
+from fedassay.files import read_json, write_json, write_study
 from fedassay.study import Study
 
-_PARTS = ("coordinator", "sites", "validator")
+LEDGER, KEY = "ledger.sqlite", "key.pem"
+_PARTS = ("coordinator", "sites", "validator", "rehearsal")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,22 @@ class Folders:
 
     def site(self, name: str) -> Path:
         return self.root / "sites" / name
+
+    def parties(self, study: Study) -> list[Path]:
+        return [*map(self.site, study.sites), self.validator]
+
+    def unfinished(self, study: Study, seed: int | None, *, kind: str) -> bool:
+        """Whether this holds a run of the same study and seed that stopped before its end."""
+        path = self.coordinator / "run.json"
+        if not path.is_file() or (self.coordinator / "report.html").exists():
+            return False
+        began = read_json(path)
+        if (began["kind"], began["study"], began["seed"]) != (kind, study.digest(), seed):
+            raise InputError(
+                f"{self.root}: is not empty: it holds an unfinished {began['kind']} with another "
+                "study or seed. Repeat that command to continue it, or pass --overwrite."
+            )
+        return True
 
     def require_free(self, *, overwrite: bool) -> None:
         """Refuse a folder that holds anything, unless asked to overwrite; change nothing."""
@@ -44,7 +61,7 @@ class Folders:
             if path.is_symlink() or (path.exists() and not ours):
                 raise InputError(f"{path}: is not part of a fedassay run, so it is not replaced.")
 
-    def create(self, study: Study) -> None:
+    def create(self, study: Study, seed: int | None = None, *, kind: str = "simulation") -> None:
         """Make every party's folder, in place of an earlier run's. Other files are left alone."""
         for party in (study.validator, *study.sites.values()):
             for part in _PARTS:
@@ -58,5 +75,7 @@ class Folders:
             write_study(self.coordinator, study)
             for folder in (self.validator, *map(self.site, study.sites)):
                 folder.mkdir(mode=0o700, parents=True)
+            began = {"kind": kind, "study": study.digest(), "seed": seed}
+            write_json(self.coordinator / "run.json", began)
         except OSError as error:
             raise InputError(f"{self.root}: cannot be written ({error.strerror}).") from None

@@ -16,7 +16,7 @@ from fedassay.federation.folders import Folders
 from fedassay.federation.loopback import Federation, federation
 from fedassay.federation.progress import quiet
 from fedassay.federation.results import Result
-from fedassay.federation.server_app import coordinate
+from fedassay.federation.server_app import Coordinator
 from fedassay.nodes.workers import in_process
 from fedassay.study import Study
 
@@ -55,14 +55,22 @@ def run_in_process(
     *,
     seed: int | None = None,
     grid: Callable[[Federation], DirectGrid] = DirectGrid,
+    lossy: bool = False,
 ) -> Result:
-    """Run the main job, without reports. `grid` lets a caller watch or alter the messages."""
+    """Run the main job, without reports. `grid` lets a caller watch or alter the messages.
+
+    With `lossy`, the coordinator waits, asks again and goes on with a quorum, as when deployed.
+    """
     folders = Folders(out)
-    folders.require_free(overwrite=False)
-    folders.create(study)
+    if not folders.unfinished(study, seed, kind="simulation"):
+        folders.require_free(overwrite=False)
+        folders.create(study, seed)
     with (
-        tempfile.TemporaryDirectory() as keys,
-        federation(study, folders, Path(keys), in_process, seed) as parties,
+        tempfile.TemporaryDirectory() as scratch,
+        federation(study, folders, Path(scratch), in_process, seed) as parties,
     ):
-        coordinate(grid(parties), study, folders.coordinator, seed, quiet)
+        nodes = range(1, len(study.parties) + 1) if lossy else None
+        Coordinator(study, folders.coordinator, parties.roster, quiet, seed, nodes).run(
+            grid(parties)
+        )
     return Result(out)

@@ -1,31 +1,30 @@
 """Every party of a study on this machine, with real endpoints and throwaway certificates."""
 
 import datetime
-import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flwr.app import Context
 
-from fedassay.federation.folders import Folders
+from fedassay.federation.folders import KEY, LEDGER, Folders
 from fedassay.nodes.cluster import OwnCluster
 from fedassay.nodes.endpoints import dealer_endpoint, validator_endpoint
-from fedassay.nodes.exchange import Links, largest_operand
+from fedassay.nodes.exchange import largest_operand
 from fedassay.nodes.node import Node
 from fedassay.nodes.site import Site
+from fedassay.nodes.statements import Roster
 from fedassay.nodes.validator import Validator
 from fedassay.nodes.workers import Workers
-from fedassay.sections import Party
-from fedassay.secure.identity import Identity, create_identity
-from fedassay.secure.ledger import Budget
+from fedassay.secure.identity import Identity, create_identity, load_identity
+from fedassay.secure.ledger import Budget, Ledger
 from fedassay.study import Study
 
-_CERTIFICATE_LIFETIME = datetime.timedelta(days=30)
+_CERTIFICATE_LIFETIME = datetime.timedelta(days=3650)
 
 # Flower sends the app to its actor afresh with every message. This keeps each party's records.
-_located: dict[tuple[str, int], Site | Validator] = {}
+_located: dict[Path, Site | Validator] = {}
 
 
 @dataclass(frozen=True)
@@ -33,54 +32,54 @@ class Federation:
     """The sites in the study's order, and then the validator."""
 
     parties: list[Site | Validator]
+    roster: Roster
 
     def locate(self, context: Context) -> Site | Validator:
-        number = int(context.node_config["partition-id"])
-        party = self.parties[number]
-        return _located.setdefault((party.node.run, number), party)
+        party = self.parties[int(context.node_config["partition-id"])]
+        return _located.setdefault(party.node.folder, party)
 
 
 @contextmanager
 def federation(
-    study: Study, folders: Folders, keys: Path, workers: Workers, seed: int | None
+    study: Study, folders: Folders, scratch: Path, workers: Workers, seed: int | None
 ) -> Iterator[Federation]:
     """Start the endpoints. Each party's lifetime budget is the study's: its ledger is new."""
-    run = secrets.token_hex(16)
-
-    def identity(name: str) -> Identity:
-        return create_identity(keys / f"{name}.pem", lifetime=_CERTIFICATE_LIFETIME)
-
-    def node(party: Party, title: str, folder: Path, budget: Budget) -> Node:
-        own = OwnCluster.of(party, study.device) or workers
-        return Node(study, party, title, folder, run, budget, own, seed)
-
-    def validator_node() -> Node:
-        budget = Budget(study.validation.budget, study.validation.delta)
-        return node(study.validator, f"validator {study.validator.name}", folders.validator, budget)
-
-    def site_node(name: str) -> Node:
-        budget = Budget(study.training.epsilon, study.training.delta)
-        return node(study.sites[name], f"site {name}", folders.site(name), budget)
-
-    validator = identity("validator")
-    sites = {name: identity(f"site-{number}") for number, name in enumerate(study.sites)}
-    certificates = {name: site.certificate for name, site in sites.items()}
+    homes = folders.parties(study)
+    identities = [_set_up(home) for home in homes]
+    roster = Roster.of(study, [identity.certificate for identity in identities])
     with ExitStack() as stack:
-        dealer = None
+        dealers = {}
         if study.validation.protection == "mpc":
-            dealer = stack.enter_context(
-                dealer_endpoint(
-                    identity("dealer"),
-                    validator.certificate,
-                    certificates,
-                    largest=largest_operand(study),
-                )
+            dealer = dealer_endpoint(
+                create_identity(scratch / "dealer.pem", lifetime=_CERTIFICATE_LIFETIME),
+                roster.certificates[-1],
+                dict(zip(study.sites, roster.certificates, strict=False)),
+                largest=largest_operand(study),
             )
-        endpoint = stack.enter_context(
-            validator_endpoint(validator_node(), Links(validator, dealer), certificates)
+            dealers = dict.fromkeys(study.sites, stack.enter_context(dealer))
+        *sites, validator = (
+            Node(
+                study,
+                roster,
+                identities[number],
+                party,
+                homes[number],
+                homes[number] / LEDGER,
+                Budget(*study.cost(number)),
+                OwnCluster.of(party, study.device) or workers,
+                dealers,
+                seed,
+            )
+            for number, party in enumerate(study.parties.values())
         )
-        parties = [
-            Site(site_node(name), name, Links(site, dealer), endpoint)
-            for name, site in sites.items()
-        ]
-        yield Federation([*parties, Validator(validator_node())])
+        # A copy, which keeps what the endpoint caches out of what Flower sends to its actor.
+        endpoint = stack.enter_context(validator_endpoint(replace(validator)))
+        yield Federation([*(Site(site, endpoint) for site in sites), Validator(validator)], roster)
+
+
+def _set_up(home: Path) -> Identity:
+    """A party's key, which it keeps until the run is finished. Its ledger is made just before."""
+    if (home / KEY).exists():
+        return load_identity(home / KEY)
+    Ledger(home / LEDGER, create=True)
+    return create_identity(home / KEY, lifetime=_CERTIFICATE_LIFETIME)

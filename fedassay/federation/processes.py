@@ -1,21 +1,54 @@
-"""Ending the processes that a simulation started, and no others."""
+"""Ending the processes that a job started, and no others."""
 
 import contextlib
 import ctypes
 import os
+import signal
+import socket
+import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 
 import psutil
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SWEEPS = 5
+_START_SECONDS = 600
 
 
 def adopt_orphans() -> None:
     """On Linux, keep a dead child's children among this process's descendants."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+@contextlib.contextmanager
+def start_server(command: Sequence[str], **settings: str) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a program that gives up its port even if this process and its supervisor are killed."""
+    prctl = ctypes.CDLL(None).prctl
+    server = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        env=os.environ | settings,
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0),
+    )
+    try:
+        yield server
+    finally:
+        server.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(5)
+        server.kill()
+
+
+def await_port(name: str, server: subprocess.Popen[bytes], address: tuple[str, int]) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection(address, 1):
+            return
+        time.sleep(0.1)
+    raise ChildProcessError(f"{name} did not start")
 
 
 def end_descendants() -> None:

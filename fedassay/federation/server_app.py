@@ -1,130 +1,134 @@
-"""The Flower ServerApp: the coordinator, which holds no data and sees only releases."""
+"""The Flower ServerApp: the coordinator, which holds no data and sees only releases.
 
-import math
-import time
-from collections.abc import Iterable, Iterator, Mapping
+It writes each round to disk before it sends the next checkpoint. Started again on the same folder,
+it therefore repeats only requests that it has made before, which the parties answer from their
+ledgers at no cost.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
-from flwr.app import Context, Message
+from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedassay.arrays import Arrays, require_layout
-from fedassay.errors import FedassayError, ProtocolError, RefusedError
-from fedassay.federation import outcome, trajectory_files
-from fedassay.federation.messages import MESSAGE_TYPES, REFUSED, pack, unpack
+from fedassay.arrays import Array, Arrays
+from fedassay.errors import ProtocolError
+from fedassay.federation import outcome, receipts
+from fedassay.federation.parties import Courier, Parties, discover
 from fedassay.federation.progress import Progress
-from fedassay.nodes.releases import reply_layout
+from fedassay.federation.receipts import Receipts
+from fedassay.federation.trajectory_files import TrajectoryFolder
+from fedassay.nodes.releases import site_plan
+from fedassay.nodes.signed_run import SignedRun, require_possible, train_request
+from fedassay.nodes.statements import Roster
+from fedassay.secure.identity import SIGNATURE_BYTES
 from fedassay.secure.randomness import stream
-from fedassay.sizing import parameter_count
 from fedassay.study import Study
-from fedassay.valuation.models import build_model, first_checkpoint
-from fedassay.valuation.trajectory import Trajectory, advance, site_weights
-
-_POLL_SECONDS = 0.02
-_REGISTRATION_SECONDS = 300
-
-
-class Courier(Protocol):
-    """The part of Flower's `Grid` that the coordinator uses."""
-
-    def get_node_ids(self) -> Iterable[int]: ...
-    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]: ...
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]: ...
+from fedassay.valuation.models import build_model, first_checkpoint, fixed_digest
+from fedassay.valuation.trajectory import advance, site_weights
 
 
 @dataclass(frozen=True)
-class _Parties:
-    """The coordinator's line to the nodes. Every reply is checked against the agreed layout."""
+class Coordinator:
+    """In a deployment, `nodes` has the Flower node that each party's key is registered as."""
 
-    grid: Courier
     study: Study
-    parameters: int
+    folder: Path
+    roster: Roster
+    progress: Progress
+    seed: int | None = None
+    nodes: Sequence[int] | None = None
 
-    def ask(
-        self, action: str, request: Arrays, titles: Mapping[int, str]
-    ) -> Iterator[tuple[int, Arrays]]:
-        """Send one request to each node in `titles`, and yield the replies as they come."""
-        study = self.study.digest()
-        layout = reply_layout(action, self.study, self.parameters)
-        messages = [Message(pack(request, study), node, MESSAGE_TYPES[action]) for node in titles]
-        waiting = dict(zip(self.grid.push_messages(messages), titles, strict=True))
-        while waiting:
-            for reply in self.grid.pull_messages(list(waiting)):
-                node = waiting.pop(reply.metadata.reply_to_message_id)
-                title = titles[node]
-                if reply.has_error() and reply.error.code == REFUSED:
-                    raise RefusedError(f"{title} refused to {action}. {reply.error.reason}")
-                if reply.has_error():
-                    raise FedassayError(f"{title} failed to {action}. {reply.error.reason}")
-                yield node, require_layout(unpack(reply, study, title), layout, title)
-            if waiting:
-                time.sleep(_POLL_SECONDS)
+    def app(self) -> ServerApp:
+        app = ServerApp()
 
-    def join(self) -> dict[int, Arrays]:
-        """Each node's reply: the sites' in the study's order, and then the validator's."""
-        count = len(self.study.sites) + 1
-        deadline = time.monotonic() + _REGISTRATION_SECONDS
-        while len(nodes := list(self.grid.get_node_ids())) < count:
-            if time.monotonic() > deadline:
-                raise ProtocolError(f"Only {len(nodes)} of the study's {count} parties connected.")
-            time.sleep(_POLL_SECONDS)
-        replies = self.ask("join", {}, dict.fromkeys(nodes, "A party"))
-        joined = dict(sorted(replies, key=lambda reply: int(reply[1]["party"])))
-        if [int(reply["party"]) for reply in joined.values()] != list(range(count)):
-            raise ProtocolError("The nodes that joined are not the study's parties, once each.")
-        return joined
+        @app.main()
+        def main(grid: Grid, _: Context) -> None:
+            self.run(grid)
 
+        return app
 
-def server_app(study: Study, folder: Path, seed: int | None, progress: Progress) -> ServerApp:
-    app = ServerApp()
+    def run(self, grid: Courier) -> None:
+        """Run the main job, or what is left of it, and write the results to the folder."""
+        study = self.study
+        resumed = (self.folder / receipts.NAME).exists()
+        kept = Receipts.load(self.folder, study) if resumed else Receipts(self.roster)
+        parties = Parties(grid, study, kept, self.nodes or discover(grid, study), bool(self.nodes))
+        self._value(parties, self._train(parties))
+        if parties.deployed:
+            everyone = range(len(study.parties))
+            parties.missed |= {party for party in everyone if kept.has(party, "finish")}
+            for party, reply in parties.ask("finish", {}, everyone, needed=0):
+                kept.add_reply(party, "finish", reply)
+                kept.save(self.folder)
 
-    @app.main()
-    def main(grid: Grid, _: Context) -> None:
-        coordinate(grid, study, folder, seed, progress)
+    def _train(self, parties: Parties) -> SignedRun:
+        study, rounds = self.study, self.study.training.rounds
+        stored = TrajectoryFolder(self.folder / "trajectory")
+        parties.receipts.save(self.folder)
+        if not stored.exists():
+            normal = stream(self.seed, "coordinator", "start").normal
+            stored.begin(study, first_checkpoint(study, normal))
+        checkpoints = stored.load().trajectory.checkpoints
+        checkpoint, multiplier = checkpoints[-1], site_plan(study)["update"].cost.noise_multiplier
 
-    return app
+        def check(checkpoint: Array, site: int, reply: Arrays) -> None:
+            name = list(study.sites)[site]
+            require_possible(study, name, multiplier, checkpoint, reply["update"])
 
+        if parties.deployed and len(checkpoints) <= rounds:
+            # No site pays for a round until the validator and a quorum have agreed to the run.
+            self.progress("Waiting for the parties", 0, 1)
+            join = partial(parties.ask, "join", {}, check=self._require_same_model)
+            list(join([len(study.sites)], needed=1))
+            list(join(range(len(study.sites)), needed=study.quorum))
+        for number in range(len(checkpoints) - 1, rounds):
+            self.progress("Training", number, rounds)
+            updates = np.zeros((len(study.sites), len(checkpoint)), np.float32)
+            signatures = np.zeros((len(study.sites), SIGNATURE_BYTES), np.uint8)
+            for site, reply in parties.ask(
+                "train",
+                train_request(number, checkpoint),
+                range(len(study.sites)),
+                needed=study.quorum,
+                check=partial(check, checkpoint),
+            ):
+                updates[site], signatures[site] = reply.arrays["update"], list(reply.signature)
+            checkpoint = advance(checkpoint, updates, site_weights(study))
+            parties.receipts.save(self.folder)
+            stored.add(checkpoint, updates, signatures)
+        self.progress("Training", rounds, rounds)
+        return stored.load()
 
-def coordinate(
-    grid: Courier, study: Study, folder: Path, seed: int | None, progress: Progress
-) -> None:
-    """Run the main job and write the coordinator's results to `folder`."""
-    model = build_model(study)
-    parties = _Parties(grid, study, parameter_count(study))
-    joined = parties.join()
-    *site_nodes, validator_node = joined
-    sites = {node: f"Site {name}" for node, name in zip(site_nodes, study.sites, strict=True)}
-    validator = {validator_node: "The validator"}
+    def _require_same_model(self, party: int, reply: Arrays) -> None:
+        if reply["model"].tobytes() != fixed_digest(build_model(self.study)):
+            raise ProtocolError(
+                f"The model of {self.roster.titles[party]} has other layers or frozen weights than "
+                "the coordinator's. Install the same code, and pin the weights with `weights`."
+            )
 
-    checkpoint = start = first_checkpoint(model, stream(seed, "coordinator", "start").normal)
-    weights, rounds = site_weights(study), study.training.rounds
-    updates = np.empty((rounds, len(sites), len(start)), dtype=np.float32)
-    for number in range(rounds):
-        progress("Training", number, rounds)
-        replies = dict(
-            parties.ask("train", {"round": np.array(number), "checkpoint": checkpoint}, sites)
-        )
-        updates[number] = [replies[node]["update"] for node in sites]
-        checkpoint = advance(checkpoint, updates[number], weights)
-    progress("Training", rounds, rounds)
-    trajectory = Trajectory.replay(start, updates, weights)
-    trajectory_files.save(folder / "trajectory", study, trajectory)
+    def _value(self, parties: Parties, run: SignedRun) -> None:
+        study, kept, count = self.study, parties.receipts, len(self.study.sites)
 
-    progress("Valuing sites", 0, 1)
-    ((_, release),) = parties.ask("validate", {"start": start, "updates": updates}, validator)
-    progress("Valuing sites", 1, 1)
+        def collect(action: str, request: Arrays, who: Sequence[int], stage: str = "") -> None:
+            left = [party for party in who if kept.reply(party, action, request) is None]
+            have = len(who) - len(left)
+            if stage:
+                self.progress(stage, have, len(who))
+            replies = parties.ask(action, request, left, needed=min(study.quorum, len(who)) - have)
+            for done, (party, reply) in enumerate(replies, start=have + 1):
+                kept.add_reply(party, action, reply)
+                kept.save(self.folder)
+                if stage:
+                    self.progress(stage, done, len(who))
 
-    progress("Valuing records", 0, len(sites))
-    scored = parties.ask("score", {"checkpoints": trajectory.checkpoints}, sites)
-    for done, _ in enumerate(scored, start=1):
-        progress("Valuing records", done, len(sites))
-
-    spent = dict(parties.ask("spent", {}, sites | validator))
-    epsilons = [float(spent[node]["epsilon"]) for node in sites | validator]
-    epsilons = [epsilon if epsilon >= 0 else math.inf for epsilon in epsilons]
-    outcome.save_model(folder, study, checkpoint)
-    multipliers = [float(joined[node]["noise_multiplier"]) for node in sites]
-    outcome.save_summary(folder, study, release, epsilons, multipliers, seed)
+        collect("validate", run.as_request(), [count], "Valuing sites")
+        scoring = {"checkpoints": run.trajectory.checkpoints, "present": run.present}
+        collect("score", scoring, range(count), "Valuing records")
+        collect("spent", {}, range(count))
+        collect("spent", {}, [count])
+        outcome.save_model(self.folder, study, run.trajectory.checkpoints[-1])
+        outcome.save(self.folder, study, run, kept, self.seed)

@@ -2,48 +2,79 @@
 
 import itertools
 import os
+import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
-from fedassay.errors import InputError, StudyWarning
-from fedassay.federation.capacity import require_hardware, require_memory
+from fedassay.errors import FedassayError, InputError, StudyWarning
+from fedassay.federation.capacity import require_fit_model, require_hardware, require_memory
 from fedassay.federation.folders import Folders
 from fedassay.federation.progress import Progress
-from fedassay.federation.supervisor import run_engine
-from fedassay.nodes.records import load_records
-from fedassay.study import Study, parse_study
+from fedassay.federation.supervisor import supervise
+from fedassay.files import locked, make_folder
+from fedassay.nodes.records import load_records, require_same_records
+from fedassay.study import Study
 
 
-def run_simulation(
-    study: Study, folders: Folders, *, seed: int | None, overwrite: bool, progress: Progress
-) -> None:
+@contextmanager
+def prepared(
+    study: Study, folders: Folders, seed: int | None, *, overwrite: bool, kind: str
+) -> Iterator[tuple[Study, bool]]:
+    """Check all input, and hold the output folder.
+
+    Yields the study to run, and whether the folder has an unfinished run of it to continue.
+    """
     if not isinstance(study, Study):
         raise InputError("simulate takes a Study: call simulate(load_study(path), out=...).")
     if seed is not None and type(seed) is not int:
         raise InputError(f"The seed must be a whole number, but is {seed!r}.")
-    # Checked again, since `model_copy` lets a caller change a study without a check.
-    study = parse_study(study.model_dump(warnings=False)).with_paths(Path.absolute)
-    folders.require_free(overwrite=overwrite)
-    require_memory(study)
-    _check_parties(study)
-    require_hardware(study)
-    folders.create(study)
-    progress("Starting the parties", 0, 1)
-    run_engine(study, folders, seed, progress)
+    # This checks it again, since `model_copy` lets a caller change a study without a check.
+    study = study.without_network().with_paths(Path.absolute)
+    if not (resumed := not overwrite and folders.unfinished(study, seed, kind=kind)):
+        folders.require_free(overwrite=overwrite)
+    require_fit_model(study)
+    require_memory(study, processes=4 if kind == "simulation" else len(study.parties) + 3)
+    _check_parties(study, folders if resumed else None)
+    require_hardware(study.parties.values(), study.device)
+    make_folder(folders.root)
+    with locked(folders.root):
+        if not resumed:
+            folders.require_free(overwrite=overwrite)
+            folders.create(study, seed, kind=kind)
+        yield study, resumed
 
 
-def _check_parties(study: Study) -> None:
+def run_simulation(study: Study, folders: Folders, seed: int | None, progress: Progress) -> None:
+    job = {"study": study.model_dump(), "out": folders.root.absolute(), "seed": seed}
+    kept = folders.root / "engine.log"
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            supervise("fedassay.federation.simulator", job, progress=progress, log=log)
+        except FedassayError as error:
+            if error.exit_status != 1:
+                raise
+            log.seek(0)
+            with suppress(OSError):
+                kept.write_text(log.read())
+            raise FedassayError(
+                f"{error} The simulation's own log is {kept}. The same command continues the run."
+            ) from None
+
+
+def _check_parties(study: Study, earlier: Folders | None) -> None:
     """Read every party's file as its node will, and warn of what weakens the guarantee."""
-    held = [
-        (
-            title,
-            (os.path.realpath(party.path or ""), party.prefix),
-            load_records(study, party, title).row_numbers,
+    held = []
+    for number, (title, party) in enumerate(study.parties.items()):
+        records = load_records(study, party, title)
+        if earlier:
+            require_same_records(earlier.parties(study)[number], records, party)
+        held.append(
+            (title, (os.path.realpath(party.path or ""), party.prefix), records.row_numbers)
         )
-        for title, party in study.parties.items()
-    ]
     for (one, source, rows), (other, other_source, other_rows) in itertools.combinations(held, 2):
         if source == other_source and (shared := np.isin(rows, other_rows).sum()):
             _warn(
@@ -55,4 +86,4 @@ def _check_parties(study: Study) -> None:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, StudyWarning, stacklevel=5)
+    warnings.warn(message, StudyWarning, stacklevel=6)

@@ -1,4 +1,4 @@
-"""Runs a simulation in a process of its own.
+"""Runs a job, such as a simulation or a deployed role, in a process of its own.
 
 Ray, Flower and CrypTen all keep process-wide state, and two of them must be configured before
 they are imported. Keeping them in a child leaves the caller's interpreter, and any Ray that it
@@ -11,43 +11,63 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from fedassay.errors import FedassayError, RefusedError
-from fedassay.federation.folders import Folders
+from fedassay.errors import FedassayError, InputError, RefusedError
 from fedassay.federation.processes import end_session
-from fedassay.federation.progress import Progress
+from fedassay.federation.progress import Progress, quiet
 from fedassay.nodes.embedded_ray import silent_environment
-from fedassay.study import Study
 
 _LONGEST_TEMP_PATH = 20  # Ray puts sockets below it, and a socket's path has about 100 bytes.
 _EXIT_SECONDS = 15
+_RESTARTS, _RESTART_WINDOW = 4, 3600
+_ERRORS = {error.exit_status: error for error in (FedassayError, InputError, RefusedError)}
 
 
-def run_engine(study: Study, folders: Folders, seed: int | None, progress: Progress) -> None:
-    """Run the study to its end, or raise the error that stopped it."""
-    job = {"study": study.model_dump(), "out": folders.root.absolute(), "seed": seed}
-    ending = {"status": 1, "message": "The simulation stopped, perhaps for lack of memory."}
-    with tempfile.TemporaryFile() as log:
-        with _engine(json.dumps(job, default=str), log) as events:
-            for event in map(json.loads, events):
-                if "progress" in event:
-                    progress(*event["progress"])
-                else:
-                    ending = event
-                    break
-        if ending["status"] == RefusedError.exit_status:
-            raise RefusedError(ending["message"])
-        if ending["status"]:
-            log.seek(0)
-            (kept := folders.root / "engine.log").write_bytes(log.read())
-            raise FedassayError(f"{ending['message']} The simulation's own log is {kept}.")
+def supervise(
+    module: str,
+    job: Mapping[str, object],
+    *,
+    progress: Progress = quiet,
+    log: IO[str] | None = None,
+    restart: bool = False,
+) -> None:
+    """Call `run(job, scratch, progress)` of `module` in a child, and raise what stopped it.
+
+    Paths in `job` must be absolute. The child writes to `log`, or to standard error. With
+    `restart`, one that crashes is started again, unless it keeps on crashing.
+    """
+    crashes: list[float] = []
+    while True:
+        ending = _attempt(module, job, progress, log)
+        if ending["status"] == 0:
+            return
+        crashes = [each for each in crashes if each > time.monotonic() - _RESTART_WINDOW]
+        if not (restart and ending["status"] is None and len(crashes) < _RESTARTS):
+            raise _ERRORS.get(ending["status"], FedassayError)(ending["message"])
+        time.sleep(2 ** len(crashes))
+        with contextlib.suppress(OSError):
+            print(f"{ending['message']} Starting again.", file=log or sys.stderr, flush=True)
+        crashes.append(time.monotonic())
+
+
+def _attempt(
+    module: str, job: Mapping[str, object], progress: Progress, log: IO[str] | None
+) -> dict[str, Any]:
+    """The child's last event, whose status is None after a crash."""
+    with _engine(module, json.dumps(job, default=str), log) as events:
+        for event in map(json.loads, events):
+            if "progress" not in event:
+                return dict(event)
+            progress(*event["progress"])
+    return {"status": None, "message": "The process was killed, perhaps for lack of memory."}
 
 
 @contextlib.contextmanager
-def _engine(job: str, log: IO[bytes]) -> Iterator[IO[str]]:
+def _engine(module: str, job: str, log: IO[str] | None) -> Iterator[IO[str]]:
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH else "/tmp"
     reading, writing = os.pipe()
     with (
@@ -59,13 +79,13 @@ def _engine(job: str, log: IO[bytes]) -> Iterator[IO[str]]:
         try:
             # In a session of its own, Ctrl-C reaches only this process, which then cleans up.
             engine = subprocess.Popen(
-                [sys.executable, "-m", "fedassay.federation.engine", str(writing), scratch],
+                [sys.executable, "-m", "fedassay.federation.engine", module, str(writing), scratch],
                 stdin=subprocess.PIPE,
-                stdout=log,
+                stdout=log or 2,
                 stderr=log,
                 pass_fds=[writing],
                 cwd=scratch,
-                env=silent_environment(os.environ, Path(scratch)),
+                env=silent_environment(os.environ, Path(scratch)) | {"TMPDIR": scratch},
                 start_new_session=True,
             )
         finally:

@@ -1,51 +1,84 @@
-"""A trajectory on disk: one safetensors file per round, and a manifest of their hashes."""
+"""A trajectory on disk: each round's tensors and signatures, and a manifest of their hashes.
+
+A round counts once the manifest lists it, so a crash leaves only whole rounds.
+"""
 
 import hashlib
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
-from fedassay.errors import InputError
+from fedassay.arrays import Array, Arrays
+from fedassay.errors import AlteredError
 from fedassay.files import read_json, write_bytes, write_json
+from fedassay.nodes.signed_run import SignedRun
+from fedassay.secure.identity import SIGNATURE_BYTES
 from fedassay.study import Study
-from fedassay.valuation.models import build_model
-from fedassay.valuation.trajectory import Trajectory
+from fedassay.valuation.models import build_model, trainable
+from fedassay.valuation.trajectory import Trajectory, site_weights
 
 
-def _file(folder: Path, number: int) -> Path:
-    return folder / f"round-{number:04d}.safetensors"
-
-
-def save(folder: Path, study: Study, trajectory: Trajectory) -> None:
+@dataclass(frozen=True)
+class TrajectoryFolder:
     """Round 0 holds the first checkpoint, and each later one its updates and their result."""
-    folder.mkdir()
-    hashes = []
-    for number, checkpoint in enumerate(trajectory.checkpoints):
-        updates = {"updates": trajectory.updates[number - 1]} if number else {}
-        content = safetensors.numpy.save({"checkpoint": checkpoint, **updates})
-        write_bytes(_file(folder, number), content)
-        hashes.append(hashlib.sha256(content).hexdigest())
-    manifest = {
-        "study": study.digest(),
-        "sites": dict(zip(study.sites, trajectory.weights.tolist(), strict=True)),
-        "parameters": {name: list(p.shape) for name, p in build_model(study).named_parameters()},
-        "sha256": hashes,
-    }
-    write_json(folder / "manifest.json", manifest)
 
+    path: Path
 
-def load(folder: Path) -> Trajectory:
-    manifest = read_json(folder / "manifest.json")
-    rounds = []
-    for number, expected in enumerate(manifest["sha256"]):
-        path = _file(folder, number)
-        content = path.read_bytes() if path.is_file() else b""
-        if hashlib.sha256(content).hexdigest() != expected:
-            raise InputError(f"{path}: is missing or does not match its hash in the manifest.")
-        rounds.append(safetensors.numpy.load(content))
-    return Trajectory(
-        checkpoints=np.stack([stored["checkpoint"] for stored in rounds]),
-        updates=np.stack([stored["updates"] for stored in rounds[1:]]),
-        weights=np.array(list(manifest["sites"].values())),
-    )
+    def exists(self) -> bool:
+        return self._manifest.exists()
+
+    def begin(self, study: Study, start: Array) -> None:
+        self.path.mkdir(exist_ok=True)
+        parameters = trainable(build_model(study))
+        manifest = {
+            "study": study.digest(),
+            "sites": dict(zip(study.sites, site_weights(study).tolist(), strict=True)),
+            "parameters": {name: list(each.shape) for name, each in parameters.items()},
+            "sha256": [self._write(0, {"checkpoint": start})],
+        }
+        write_json(self._manifest, manifest)
+
+    def add(self, checkpoint: Array, updates: Array, signatures: Array) -> None:
+        manifest = read_json(self._manifest)
+        number = len(manifest["sha256"])
+        write_bytes(self._file(number, "signatures"), signatures.tobytes())
+        manifest["sha256"].append(
+            self._write(number, {"checkpoint": checkpoint, "updates": updates})
+        )
+        write_json(self._manifest, manifest)
+
+    def load(self) -> SignedRun:
+        """The finished rounds as stored. Only their hashes are checked."""
+        manifest = read_json(self._manifest)
+        rounds, signatures, sites = [], b"", len(manifest["sites"])
+        for number, expected in enumerate(manifest["sha256"]):
+            path = self._file(number, "safetensors")
+            content = path.read_bytes() if path.is_file() else b""
+            if hashlib.sha256(content).hexdigest() != expected:
+                raise AlteredError(f"{path}: is missing or does not match the manifest's hash.")
+            rounds.append(safetensors.numpy.load(content))
+            path = self._file(number, "signatures")
+            signatures += path.read_bytes() if number and path.is_file() else b""
+            if len(signatures) != number * sites * SIGNATURE_BYTES:
+                raise AlteredError(f"{path}: is missing or has the wrong length.")
+        checkpoints = np.stack([stored["checkpoint"] for stored in rounds])
+        updates = np.array([stored["updates"] for stored in rounds[1:]], np.float32)
+        weights = np.array(list(manifest["sites"].values()))
+        return SignedRun(
+            Trajectory(checkpoints, updates.reshape(-1, sites, checkpoints.shape[1]), weights),
+            np.frombuffer(signatures, np.uint8).reshape(-1, sites, SIGNATURE_BYTES),
+        )
+
+    @property
+    def _manifest(self) -> Path:
+        return self.path / "manifest.json"
+
+    def _file(self, number: int, kind: str) -> Path:
+        return self.path / f"round-{number:04d}.{kind}"
+
+    def _write(self, number: int, tensors: Arrays) -> str:
+        content = safetensors.numpy.save(tensors)
+        write_bytes(self._file(number, "safetensors"), content)
+        return hashlib.sha256(content).hexdigest()

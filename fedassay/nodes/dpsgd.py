@@ -94,7 +94,7 @@ def _records_among(rows: torch.Tensor, labels: Array) -> int:
 def faster_clipping(scorer: Scorer) -> tuple[Clipping, int]:
     """Chosen from the model's size and not by timing, so that seeded runs repeat."""
     large = parameter_count(scorer.study) >= _GHOST_PARAMETERS
-    return (ghost_clipping if large else hook_clipping)(scorer)
+    return (ghost_clipping if large or scorer.study.model.factory else hook_clipping)(scorer)
 
 
 def train_round(

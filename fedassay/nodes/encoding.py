@@ -74,6 +74,8 @@ class Encoder:
                 f"{rows.path}, {place}, array {name!r}: a pixel is not a finite number."
             )
         pixels = self._in_range(pixels, name, feature)
+        if self.study.model.factory:  # Such a model expects [0, 1], and normalises for itself.
+            return np.asarray(pixels.reshape(len(pixels), -1) / 2 + 0.5)
         pixels -= 0.75 * pixels.mean(axis=(2, 3), keepdims=True)
         return pixels.reshape(len(pixels), -1) * (IMAGE_NORM / math.sqrt(feature.width))
 

@@ -1,42 +1,49 @@
 """The two parties that listen: the validator and the dealer."""
 
-import secrets
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 
-from fedassay.nodes.exchange import Links, serve_site
+from fedassay.nodes.exchange import serve_site
 from fedassay.nodes.node import Node
-from fedassay.secure.channel import Endpoint, listen
+from fedassay.secure.channel import FRAME_SECONDS, LOOPBACK, Endpoint, listen
 from fedassay.secure.identity import Identity
-from fedassay.secure.masks import deal
-from fedassay.secure.randomness import KEY_BYTES
+from fedassay.secure.masks import Dealer, deal
 
 _VALIDATOR = "(the validator)"  # No site's name can start with a bracket.
 
 
 def validator_endpoint(
-    validator: Node, links: Links, sites: Mapping[str, bytes]
+    validator: Node, address: tuple[str, int] = LOOPBACK
 ) -> AbstractContextManager[Endpoint]:
-    """Serve the released direction to the sites, given by name and certificate."""
-    peers = {certificate: name for name, certificate in sites.items()}
-    return listen("the validator", links.identity, peers, partial(serve_site, validator, links))
+    """Serve the released direction to the study's sites."""
+    peers = dict(zip(validator.roster.certificates, validator.study.sites, strict=False))
+    serve, patience = partial(serve_site, validator), validator.study.federation.frame_timeout
+    return listen(
+        "the validator", validator.identity, peers, serve, address=address, patience=patience
+    )
 
 
 def dealer_endpoint(
-    identity: Identity, validator: bytes, sites: Mapping[str, bytes], *, largest: int
+    identity: Identity,
+    validator: bytes,
+    sites: Mapping[str, bytes | None],
+    *,
+    largest: int,
+    address: tuple[str, int] = LOOPBACK,
+    patience: float = FRAME_SECONDS,
 ) -> AbstractContextManager[Endpoint]:
-    """Serve masks of at most `largest` words. `sites` is in the study's order.
+    """Serve masks of at most `largest` words.
 
-    The secret comes from the operating system even in a seeded run: masks cancel exactly, so
-    results repeat without them, and no mask can ever be used twice.
+    `sites` is in the study's order, with None for those that have another dealer.
     """
-    secret = secrets.token_bytes(KEY_BYTES)
-    numbers = {name: number for number, name in enumerate(sites)}
-    peers = {certificate: name for name, certificate in {**sites, _VALIDATOR: validator}.items()}
+    dealer, numbers = Dealer(largest), {name: number for number, name in enumerate(sites)}
+    peers = {pin: name for name, pin in {**sites, _VALIDATOR: validator}.items() if pin}
     return listen(
         "the dealer",
         identity,
         peers,
-        lambda channel: deal(channel, secret, numbers.get(channel.peer), largest=largest),
+        lambda channel: deal(dealer, channel, numbers.get(channel.peer)),
+        address=address,
+        patience=patience,
     )

@@ -1,7 +1,7 @@
 """The conversation in which a site gets its values from the validator. The site always dials.
 
-site       -> validator   protocol version, hash of the checkpoints
-validator  -> site        whether it holds a direction for those checkpoints
+site       -> validator   protocol version, hash of the checkpoints and of who was present
+validator  -> site        whether it holds a direction for that trajectory
 validator  -> site        the noise's deviation, the count's relative error, and the
                           noised direction's length at each scored checkpoint
 then, under `noise` and `public`:
@@ -26,23 +26,15 @@ from fedassay.nodes.operands import Operands
 from fedassay.nodes.workers import BLOCK_NUMBERS, block_sizes, cut
 from fedassay.secure import products
 from fedassay.secure.channel import Channel, Endpoint, dial
-from fedassay.secure.identity import Identity
 from fedassay.secure.masks import SITE, VALIDATOR
 from fedassay.sizing import direction_shape, parameter_count
 from fedassay.study import Study
-from fedassay.valuation.methods import Features, Scores
+from fedassay.valuation.methods import Features, Scores, by_stretch
 from fedassay.valuation.sketch import VARIANCE_FACTOR
 
 _VERSION = 1
 _GREETING_BYTES = 33
-
-
-@dataclass(frozen=True)
-class Links:
-    """A party's own identity, and the dealer that it dials under `mpc`."""
-
-    identity: Identity
-    dealer: Endpoint | None
+_LARGEST_UNKNOWN = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -65,7 +57,7 @@ def direction_norms(released: Arrays) -> Array:
     return np.asarray(np.sqrt(np.maximum(squared, math.sqrt(2 * entries) * variance)))
 
 
-def serve_site(validator: Node, links: Links, channel: Channel) -> None:
+def serve_site(validator: Node, channel: Channel) -> None:
     """The validator's side. It reads the stored direction from its ledger, and no record."""
     greeting = channel.receive(np.uint8, (_GREETING_BYTES,)).tobytes()
     try:
@@ -83,27 +75,27 @@ def serve_site(validator: Node, links: Links, channel: Channel) -> None:
     operands = Operands.of(validator.scorer)
     matrices, scale = operands.encode_direction(released["mean"])
     channel.send(np.array([scale]))
-    with _session(validator, links, channel, VALIDATOR, site=channel.peer) as session:
+    with _session(validator, channel, VALIDATOR, site=channel.peer) as session:
         direction = session.direction(operands.terms, matrices)
         for rows in _secure_blocks(validator, operands, site=channel.peer):
             session.products(operands.terms, direction, rows, None)
 
 
 def request_values(
-    site: Node, name: str, links: Links, validator: Endpoint, centres: Array, checkpoints: bytes
+    site: Node, name: str, validator: Endpoint, centres: Array, present: Array, trajectory: bytes
 ) -> Valued:
-    """The site's side. `checkpoints` is the hash of the trajectory that the site trained on."""
-    records = site.records
-    with dial(validator, links.identity) as channel:
-        channel.send(np.frombuffer(bytes([_VERSION]) + checkpoints, np.uint8))
+    """The site's side. `centres` and `present` are by round. `trajectory` is the run's hash."""
+    records, centres = site.records, by_stretch(site.study, centres, present)
+    with dial(validator, site.identity, patience=site.study.federation.frame_timeout) as channel:
+        channel.send(np.frombuffer(bytes([_VERSION]) + trajectory, np.uint8))
         if not channel.receive(np.uint8, ()):
             raise RefusedError(
-                "The validator holds no direction for the checkpoints this site saw."
+                "The validator holds no direction for the trajectory that this site was shown."
             )
         sd, count_error, *norms = _numbers(channel, (2 + len(centres),))
-        features = Features(site.scorer, centres, np.array(norms))
+        features = Features(site.scorer, centres, present, np.array(norms))
         if site.study.validation.protection == "mpc":
-            parts = list(_score_securely(site, name, links, channel, features))
+            parts = list(_score_securely(site, name, channel, features))
         else:
             work = partial(features.against, _numbers(channel, direction_shape(site.study)))
             sizes = block_sizes(site.party.records, site.scorer.footprint(), fixed=site.parameters)
@@ -121,13 +113,13 @@ def request_values(
 
 
 def _score_securely(
-    site: Node, name: str, links: Links, channel: Channel, features: Features
+    site: Node, name: str, channel: Channel, features: Features
 ) -> Iterator[Scores]:
     operands, (scale,) = Operands.of(site.scorer), _numbers(channel, (1,))
     blocks = cut(
         site.records.inputs, site.records.labels, _secure_blocks(site, operands, site=name)
     )
-    with _session(site, links, channel, SITE, site=name) as session:
+    with _session(site, channel, SITE, site=name) as session:
         direction = session.direction(operands.terms, None)
         for part in site.workers(partial(features.score, combine=operands.encode_block), blocks):
             block, units = part.products
@@ -142,19 +134,21 @@ def _secure_blocks(node: Node, operands: Operands, *, site: str) -> list[int]:
 
 def largest_operand(study: Study) -> int:
     """A bound on the words in any one array of the study's secure products."""
+    if study.model.factory:  # The dealer imports no model, so it cannot know the size.
+        return _LARGEST_UNKNOWN
     direction = math.prod(direction_shape(study))
     return 2 * max(BLOCK_NUMBERS, parameter_count(study), direction)
 
 
 @contextmanager
-def _session(
-    node: Node, links: Links, peer: Channel, rank: int, *, site: str
-) -> Iterator[products.Session]:
-    if links.dealer is None:
+def _session(node: Node, peer: Channel, rank: int, *, site: str) -> Iterator[products.Session]:
+    if site not in node.dealers:
         raise RefusedError("Protection `mpc` needs a dealer, and none is configured.")
     number = list(node.study.sites).index(site)
     with (
-        dial(links.dealer, links.identity) as dealer,
+        dial(
+            node.dealers[site], node.identity, patience=node.study.federation.frame_timeout
+        ) as dealer,
         products.session(peer, dealer, rank=rank, site=number) as session,
     ):
         yield session

@@ -1,6 +1,8 @@
 """What a site and the validator have in common: records, a folder, and a gate."""
 
 import datetime
+import logging
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,29 +11,50 @@ from pathlib import Path
 from torch import nn
 
 from fedassay.files import write_study
-from fedassay.nodes.records import Records, load_records
+from fedassay.nodes.records import FINGERPRINT, Records, load_records, remember_records
+from fedassay.nodes.statements import Roster
 from fedassay.nodes.workers import Workers
 from fedassay.sections import Party
+from fedassay.secure.channel import Endpoint
 from fedassay.secure.gate import Gate
+from fedassay.secure.identity import Identity
 from fedassay.secure.ledger import Budget, Ledger, Plan
 from fedassay.sizing import parameter_count
 from fedassay.study import Study
 from fedassay.valuation.methods import Scorer
 from fedassay.valuation.models import build_model
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Node:
-    """One party's part in one run. `title` is `site NAME` or `validator NAME`."""
+    """One party's part in one run. `dealers` has each site's, under `mpc`."""
 
     study: Study
+    roster: Roster
+    identity: Identity
     party: Party
-    title: str
     folder: Path
-    run: str
+    ledger: Path
     lifetime: Budget
     workers: Workers
+    dealers: Mapping[str, Endpoint]
     seed: int | None = None
+
+    @property
+    def number(self) -> int:
+        return self.roster.certificates.index(self.identity.certificate)
+
+    @property
+    def title(self) -> str:
+        """`site NAME` or `validator NAME`."""
+        return self.roster.titles[self.number]
+
+    @property
+    def run(self) -> str:
+        """A ledger knows a run by its study's hash, so nobody can have one study charged twice."""
+        return self.roster.study
 
     @cached_property
     def records(self) -> Records:
@@ -41,7 +64,7 @@ class Node:
     def model(self) -> nn.Module:
         return build_model(self.study)
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return parameter_count(self.study)
 
@@ -51,19 +74,25 @@ class Node:
 
     @cached_property
     def gate(self) -> Gate:
-        return Gate(Ledger(self.folder / "ledger.sqlite"), self.run, self.title, self.seed)
+        return Gate(Ledger(self.ledger), self.run, self.title, self.seed)
 
-    def join(self, plan: Plan, delta: float) -> None:
-        """Check the data and then reserve the run. From here on, no record can stop it."""
-        _ = self.records
-        write_study(self.folder, self.study)
-        self.gate.reserve(self.study.digest(), plan, delta=delta, lifetime=self.lifetime)
+    def join(self, plan: Callable[[Study], Plan]) -> None:
+        """Check the data and then reserve the run, once. From here on, no record can stop it."""
+        records = self.records
+        if not (self.folder / FINGERPRINT).exists():
+            write_study(self.folder, self.study)
+            remember_records(self.folder, records)
+        if self.run not in self.gate.ledger.reservations():
+            _, delta = self.study.cost(self.number)
+            self.gate.reserve(self.run, plan(self.study), delta=delta, lifetime=self.lifetime)
 
     def note(self, text: str) -> None:
         """Add to the party's own log, which may name patients and is never sent.
 
         A log that cannot be written stops nothing, or stopping would show that there was a note.
         """
+        if self.study.coordinator:  # Deployed, so the terminal is this party's own too.
+            _log.warning("%s", text.strip())
         now = datetime.datetime.now(datetime.UTC)
         with suppress(OSError), (self.folder / "node.log").open("ab") as log:
             log.write(f"{now:%Y-%m-%d %H:%M:%S} {text}\n".encode(errors="replace"))

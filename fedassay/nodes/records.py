@@ -3,11 +3,14 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedassay.arrays import digest
 from fedassay.errors import InputError
+from fedassay.files import read_json, write_json
 from fedassay.nodes.archives import read_archive
 from fedassay.nodes.cells import MISSING, Spellings, decimal_mark, read_levels
 from fedassay.nodes.encoding import Encoder
@@ -15,6 +18,8 @@ from fedassay.nodes.tables import Rows, Selection, read_table
 from fedassay.sections import Party
 from fedassay.study import Study
 from fedassay.text import listing
+
+FINGERPRINT = "records.json"
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,21 @@ def load_records(study: Study, party: Party, title: str) -> Records:
         missing=dict(+encoder.missing),
         clamped=dict(+encoder.clamped),
     )
+
+
+def remember_records(folder: Path, records: Records) -> None:
+    """Keep the records' hash with the party's own results, which are as private as the records."""
+    write_json(folder / FINGERPRINT, {"sha256": digest(records.inputs, records.labels).hex()})
+
+
+def require_same_records(folder: Path, records: Records, party: Party) -> None:
+    """A run that went on with other records would give values that describe neither set."""
+    path, found = folder / FINGERPRINT, digest(records.inputs, records.labels).hex()
+    if path.exists() and read_json(path)["sha256"] != found:
+        raise InputError(
+            f"{party.path}: has changed since the run in {folder} began. Put the earlier file "
+            "back to continue that run, or start a new one."
+        )
 
 
 def _chunks(study: Study, party: Party, title: str) -> Iterator[Rows]:

@@ -3,16 +3,18 @@
 To the coordinator, through Flower. `reply_layout` fixes each reply's fields and shapes, and the
 ClientApp sends nothing else. A failure is sent as a fixed sentence or a public refusal.
 
-    join       any party   its number, and its noise multiplier          public
+    join       any party   its number, and its frozen weights' hash      public
     train      site        its update for one round                      release `update`
     validate   validator   site values and the deviation of their noise  release `site_values`
                            the noised direction's length                 release `direction`
     spent      any party   the epsilon that it has spent                 public
     score      site        nothing
+    finish     any party   nothing
+    (each)     any party   a signature, and its ledger's salted head     random or public
 
 Between a site and the validator, over mutual TLS (`exchange.py`):
 
-    site        the protocol's version and the checkpoints' hash         public
+    site        the protocol's version and the trajectory's hash         public
     validator   the noise's deviation, the fixed-point scale, and the
                 noised direction's length at each scored checkpoint      release `direction`
     validator   the direction, except under `mpc`                        release `direction`
@@ -41,6 +43,7 @@ from fedassay.arrays import Layout
 from fedassay.secure.accounting import Cost, calibrate
 from fedassay.secure.ledger import Allowance, Plan
 from fedassay.secure.mechanisms import QUANTILE_STEPS
+from fedassay.sizing import parameter_count
 from fedassay.study import Study
 
 # Gaussian mechanisms compose by adding 1 / sigma^2. These are shares of that sum, with steps.
@@ -73,12 +76,12 @@ def validator_plan(study: Study) -> Plan:
     }
 
 
-def reply_layout(action: str, study: Study, parameters: int) -> Layout:
+def reply_layout(action: str, study: Study) -> Layout:
     """The only fields that a party may send in answer to `action`."""
     number = (np.float64, ())
     layouts: dict[str, Layout] = {
-        "join": {"party": (np.int64, ()), "noise_multiplier": number},
-        "train": {"update": (np.float32, (parameters,))},
+        "join": {"party": (np.int64, ()), "model": (np.uint8, (32,))},
+        "train": {"update": (np.float32, (parameter_count(study),))},
         "validate": {
             "site_values": (np.float64, (study.training.rounds + 1, len(study.sites))),
             "sd": number,
@@ -86,6 +89,7 @@ def reply_layout(action: str, study: Study, parameters: int) -> Layout:
             "direction_norm": number,
         },
         "score": {},
+        "finish": {},
         "spent": {"epsilon": number},  # -1 stands for infinity.
     }
     return layouts[action]

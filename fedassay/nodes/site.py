@@ -5,30 +5,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedassay.arrays import Array, Arrays, digest, require_layout
-from fedassay.files import write_csv, write_json
-from fedassay.nodes.exchange import Links, Valued, request_values
+from fedassay.files import read_json, write_csv, write_json
+from fedassay.nodes.exchange import Valued, request_values
 from fedassay.nodes.node import Node
 from fedassay.nodes.releases import site_plan
 from fedassay.secure.channel import Endpoint
 from fedassay.secure.mechanisms import Noise
-from fedassay.valuation.methods import by_stretch
 from fedassay.valuation.models import log_probabilities
 
 
 @dataclass(frozen=True)
 class Site:
     node: Node
-    name: str
-    links: Links
     validator: Endpoint
 
-    def join(self) -> Arrays:
-        study, plan = self.node.study, site_plan(self.node.study)
-        self.node.join(plan, study.training.delta)
-        return {
-            "party": np.array(list(study.sites).index(self.name)),
-            "noise_multiplier": np.array(plan["update"].cost.noise_multiplier),
-        }
+    @property
+    def name(self) -> str:
+        return list(self.node.study.sites)[self.node.number]
+
+    def join(self) -> None:
+        self.node.join(site_plan)
 
     def train(self, request: Arrays) -> Arrays:
         from fedassay.nodes.dpsgd import train_round  # Only a process that trains loads Opacus.
@@ -60,25 +56,40 @@ class Site:
     def score(self, request: Arrays) -> Arrays:
         """Value every record and write the results to the site's folder. Nothing is returned."""
         node = self.node
-        shape = (node.study.training.rounds + 1, node.parameters)
-        require_layout(request, {"checkpoints": (np.float32, shape)}, "The coordinator")
-        checkpoints = request["checkpoints"]
-        # The ledger refuses any checkpoint but the one that the site was given in that round.
-        centres = [
-            node.gate.repeat("update", digest(checkpoint), number=number)["centre"]
-            for number, checkpoint in enumerate(checkpoints[:-1])
-        ]
-        scored = by_stretch(node.study, np.stack(centres))
-        valued = request_values(
-            node, self.name, self.links, self.validator, scored, digest(checkpoints)
-        )
+        rounds, sites = node.study.training.rounds, len(node.study.sites)
+        layout = {
+            "checkpoints": (np.float32, (rounds + 1, node.parameters)),
+            "present": (np.bool_, (rounds, sites)),
+        }
+        require_layout(request, layout, "The coordinator")
+        checkpoints, present = request["checkpoints"], request["present"][:, node.number]
+        centres = np.stack([self._centre(n, checkpoints[n], present[n]) for n in range(rounds)])
+        trajectory = digest(checkpoints, request["present"])
+        summary = node.folder / "summary.json"
+        if summary.exists() and read_json(summary)["trajectory"] == trajectory.hex():
+            return {}
+        valued = request_values(node, self.name, self.validator, centres, present, trajectory)
         self._write_values(valued)
         self._write_labels(checkpoints[-1])
         write_json(
-            node.folder / "summary.json",
-            {"site": self.name, "count_error": valued.count_error, **node.facts()},
+            summary,
+            {
+                "site": self.name,
+                "trajectory": trajectory.hex(),
+                "count_error": valued.count_error,
+                "absent": (np.flatnonzero(~present) + 1).tolist(),
+                **node.facts(),
+            },
         )
         return {}
+
+    def _centre(self, number: int, checkpoint: Array, present: bool) -> Array:
+        """The ledger refuses any checkpoint but the one that the site was given in that round."""
+        gate, request = self.node.gate, digest(checkpoint)
+        if present:
+            return gate.repeat("update", request, number=number)["centre"]
+        gate.ledger.answer(gate.run, "update", number, request)
+        return checkpoint
 
     def _write_values(self, valued: Valued) -> None:
         records = self.node.records

@@ -7,19 +7,21 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from fedassay.arrays import Array, Arrays, digest, require_layout
+from fedassay.arrays import Array, Arrays, digest
+from fedassay.errors import AlteredError, RefusedError
 from fedassay.files import write_json
 from fedassay.nodes.contributions import Contributions
 from fedassay.nodes.exchange import direction_norms
 from fedassay.nodes.node import Node
 from fedassay.nodes.releases import validator_plan
+from fedassay.nodes.signed_run import SignedRun
 from fedassay.nodes.workers import Output, block_sizes, cut
 from fedassay.secure.mechanisms import Noise, noised_count, noised_quantile
 from fedassay.secure.randomness import stream
 from fedassay.secure.seating import EMPTY, seat
 from fedassay.valuation.metrics import measure
 from fedassay.valuation.models import log_probabilities
-from fedassay.valuation.trajectory import Trajectory, site_weights
+from fedassay.valuation.trajectory import Trajectory
 
 # A private quantile far in the tail is erratic, so each clip is a multiple of a lower one. At
 # the quantile itself, clipping moved values by more than the noise that their error bars show.
@@ -31,27 +33,21 @@ CLIP_MULTIPLE = 1.5
 class Validator:
     node: Node
 
-    def join(self) -> Arrays:
-        study, plan = self.node.study, validator_plan(self.node.study)
-        self.node.join(plan, study.validation.delta)
-        return {
-            "party": np.array(len(study.sites)),
-            "noise_multiplier": np.array(plan["direction"].cost.noise_multiplier),
-        }
+    def join(self) -> None:
+        self.node.join(validator_plan)
 
     def validate(self, request: Arrays) -> Arrays:
         """Make all of the validator's releases, and return the coordinator's part of them.
 
         The direction stays in the ledger, from where `exchange.serve_site` supplies it.
         """
-        study, size = self.node.study, self.node.parameters
-        layout = {
-            "start": (np.float32, (size,)),
-            "updates": (np.float32, (study.training.rounds, len(study.sites), size)),
-        }
-        require_layout(request, layout, "The coordinator")
-        trajectory = Trajectory.replay(request["start"], request["updates"], site_weights(study))
-        releases = _Releases(self.node, trajectory)
+        study = self.node.study
+        run = SignedRun.from_request(study, request)
+        try:
+            run.check(study, self.node.roster)
+        except AlteredError as error:
+            raise RefusedError(str(error)) from None
+        releases = _Releases(self.node, run.trajectory, run.present)
         direction, site_values = releases.direction(), releases.site_values()
         if not (self.node.folder / "metrics.json").exists():
             self._write_metrics(releases)
@@ -93,10 +89,12 @@ class _Releases:
 
     node: Node
     trajectory: Trajectory
+    present: Array
 
     def direction(self) -> Arrays:
         # Sites ask for the direction by the checkpoints, since they don't see the updates.
-        return self._mean("direction", digest(self.trajectory.checkpoints), "direction_clip")
+        request = digest(self.trajectory.checkpoints, self.present)
+        return self._mean("direction", request, "direction_clip")
 
     def site_values(self) -> Arrays:
         return self._mean("site_values", self._request, "site_clip")
@@ -162,7 +160,7 @@ class _Releases:
 
     @cached_property
     def _request(self) -> bytes:
-        return digest(self.trajectory.checkpoints, self.trajectory.updates)
+        return digest(self.trajectory.checkpoints, self.trajectory.updates, self.present)
 
     @cached_property
     def _contributions(self) -> Contributions:

@@ -3,14 +3,18 @@
 Ray may run a task twice, so a task is a pure function and never draws noise.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import ray
 
 from fedassay.arrays import Array
+from fedassay.nodes.embedded_ray import embedded_ray
 from fedassay.secure.seating import EMPTY
 from fedassay.valuation.gradients import BLANK
 
@@ -55,6 +59,24 @@ def on_ray(
             yield ray.get(pending.popleft())
     while pending:
         yield ray.get(pending.popleft())
+
+
+@contextmanager
+def on_demand(scratch: Path) -> Iterator[Workers]:
+    """An embedded Ray that starts with the first job of several blocks. One block needs none."""
+    with ExitStack() as stack:
+
+        def workers(
+            work: Callable[[Array, Array], Output], blocks: Iterable[Block]
+        ) -> Iterator[Output]:
+            first = list(itertools.islice(blocks := iter(blocks), 2))
+            if len(first) < 2:
+                return in_process(work, first)
+            if not ray.is_initialized():
+                stack.enter_context(embedded_ray(scratch))
+            return on_ray(work, itertools.chain(first, blocks), cpus=1)
+
+        yield workers
 
 
 def block_sizes(rows: int, numbers_per_row: int, *, fixed: int = 0) -> list[int]:

@@ -26,10 +26,11 @@ _templates.filters.update(number=readings.number, spent=readings.spent, commas="
 
 
 def write_reports(folders: Folders) -> None:
-    coordinator_page(folders.coordinator)
+    """The coordinator's comes last, since it marks a run as finished."""
     validator_page(folders.validator)
     for name in read_study(folders.coordinator).sites:
         site_page(folders.site(name))
+    coordinator_page(folders.coordinator)
 
 
 def _write(folder: Path, template: str, facts: dict[str, Any], **content: object) -> None:
@@ -88,7 +89,8 @@ def site_page(folder: Path) -> None:
         folder,
         "site.html",
         summary,
-        cautions=readings.validator_cautions(summary["count_error"]),
+        cautions=readings.validator_cautions(summary["count_error"])
+        + readings.absence("This site", summary["absent"], read_study(folder).training.rounds),
         scored=len(scored),
         not_scored=table.loc[table["note"] != "", "note"].value_counts().to_dict(),
         helpful=int((scored["verdict"] == "helped").sum()),

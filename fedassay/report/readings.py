@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from fedassay.text import listing
+
 Z95 = 1.96
 DROWNED = "drowned by noise"
 WITHIN_TRAINING_NOISE = "within training noise"
@@ -36,6 +38,8 @@ class SiteReading:
 
     @property
     def verdict(self) -> str:
+        if not (self.value or self.value_sd or self.training_sd):
+            return "took no part"
         if self.value_sd and abs(self.value) <= self.margin:
             return DROWNED
         if abs(self.value) <= self.wide_margin:
@@ -70,9 +74,20 @@ def validator_cautions(count_error: float) -> list[str]:
     ]
 
 
+def absence(who: str, absent: list[int], rounds: int) -> list[str]:
+    if not absent:
+        return []
+    return [
+        f"{who} was absent from {len(absent)} of {rounds} rounds ({listing(absent)}). Its values "
+        "cover only the rounds in which its update was used."
+    ]
+
+
 def cautions(summary: dict[str, Any]) -> list[str]:
     """Reasons not to act on the site values."""
     found = validator_cautions(summary["validator"]["count_error"])
+    for name, site in summary["sites"].items():
+        found += absence(f"Site {name}", site["absent"], len(site["by_round"]))
     value, margin = total(summary)
     if value <= margin:
         found.append(
@@ -97,7 +112,7 @@ def number(value: float | None, *, signed: bool = False) -> str:
 
 def spent(epsilon: float | None) -> str:
     """An epsilon, rounded up so that it never understates."""
-    if epsilon is None:
+    if epsilon is None or epsilon == math.inf:
         return "no limit"
     scale = 10 ** (3 - math.floor(math.log10(epsilon))) if epsilon else 1
     return f"{math.ceil(epsilon * scale) / scale:g}"

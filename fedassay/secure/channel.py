@@ -18,10 +18,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fedassay.arrays import Array
-from fedassay.errors import ProtocolError
+from fedassay.errors import FedassayError, ProtocolError, UnreachableError
 from fedassay.secure.identity import Identity
 
 FRAME_SECONDS = 600.0
+LOOPBACK = ("127.0.0.1", 0)
+_MOST_CONNECTIONS = 512
 _HANDSHAKE_SECONDS = 30.0
 _log = logging.getLogger(__name__)
 
@@ -77,7 +79,7 @@ class Channel:
                 if time.monotonic() > deadline:
                     raise TimeoutError
                 if not (count := self._connection.recv_into(target)):
-                    raise ProtocolError(f"{self.peer} closed the connection early.")
+                    raise UnreachableError(f"{self.peer} closed the connection early.")
                 target = target[count:]
 
     @contextmanager
@@ -85,19 +87,21 @@ class Channel:
         try:
             yield
         except TimeoutError:
-            raise ProtocolError(f"{self.peer} was silent for {self._patience:g} s.") from None
+            raise UnreachableError(f"{self.peer} was silent for {self._patience:g} s.") from None
         except OSError as error:
-            raise ProtocolError(f"The connection to {self.peer} failed: {error}") from error
+            raise UnreachableError(f"The connection to {self.peer} failed: {error}") from error
 
 
 def _bytes_of(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def _context(
+def pinning(
     protocol: ssl._SSLMethod, identity: Identity, pinned: Iterable[bytes]
 ) -> ssl.SSLContext:
+    """TLS 1.3 that shows our certificate, and trusts the pinned ones and no authority."""
     context = ssl.SSLContext(protocol)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False  # The whole certificate is compared instead.
     context.verify_mode = ssl.CERT_REQUIRED
@@ -111,13 +115,15 @@ def dial(
     endpoint: Endpoint, identity: Identity, *, patience: float = FRAME_SECONDS
 ) -> Iterator[Channel]:
     """Connect to `endpoint`, waiting at most `patience` seconds for any one frame."""
-    context = _context(ssl.PROTOCOL_TLS_CLIENT, identity, [endpoint.certificate])
+    context = pinning(ssl.PROTOCOL_TLS_CLIENT, identity, [endpoint.certificate])
     try:
         with socket.create_connection((endpoint.host, endpoint.port), _HANDSHAKE_SECONDS) as plain:
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection = context.wrap_socket(plain)
-    except OSError as error:
+    except ssl.SSLCertVerificationError as error:
         raise ProtocolError(f"No trusted connection to {endpoint.name}: {error}") from error
+    except OSError as error:
+        raise UnreachableError(f"No connection to {endpoint.name}: {error}") from error
     with connection:
         if connection.getpeercert(binary_form=True) != endpoint.certificate:
             raise ProtocolError(f"{endpoint.name} showed another certificate than the pinned one.")
@@ -131,15 +137,16 @@ def listen(
     peers: Mapping[bytes, str],
     serve: Callable[[Channel], None],
     *,
-    host: str = "127.0.0.1",
-    port: int = 0,
+    address: tuple[str, int] = LOOPBACK,
+    patience: float = FRAME_SECONDS,
 ) -> Iterator[Endpoint]:
     """Run `serve` in a thread for each connection from one of `peers`, certificate to name.
 
     When `serve` fails the connection closes and the cause is logged here. No text is sent.
     """
-    context = _context(ssl.PROTOCOL_TLS_SERVER, identity, peers)
+    context = pinning(ssl.PROTOCOL_TLS_SERVER, identity, peers)
     context.num_tickets = 0
+    room = threading.Semaphore(_MOST_CONNECTIONS)
 
     class Handler(socketserver.BaseRequestHandler):
         def handle(self) -> None:
@@ -147,19 +154,28 @@ def listen(
                 self.request.settimeout(_HANDSHAKE_SECONDS)
                 self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 with context.wrap_socket(self.request, server_side=True) as connection:
-                    serve(
-                        Channel(connection, peers[connection.getpeercert(binary_form=True) or b""])
-                    )
-            except Exception:
-                _log.exception("%s dropped a connection", name)
+                    peer = peers[connection.getpeercert(binary_form=True) or b""]
+                    serve(Channel(connection, peer, patience))
+            except Exception as error:
+                _log.warning("%s dropped %s: %s", name.capitalize(), self.client_address[0], error)
+            finally:
+                room.release()
 
     class Server(socketserver.ThreadingTCPServer):
-        daemon_threads = True
+        allow_reuse_address = daemon_threads = True
         request_queue_size = 128
 
-    with Server((host, port), Handler) as server:
+        def verify_request(self, request: object, client_address: object) -> bool:
+            return room.acquire(blocking=False)
+
+    try:
+        server = Server(address, Handler)
+    except OSError as error:
+        host, port = address
+        raise FedassayError(f"Cannot listen on {host}:{port} ({error.strerror}).") from None
+    with server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:
-            yield Endpoint(name, host, server.server_address[1], identity.certificate)
+            yield Endpoint(name, address[0], server.server_address[1], identity.certificate)
         finally:
             server.shutdown()

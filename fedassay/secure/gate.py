@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from fedassay.arrays import Arrays
 from fedassay.errors import RefusedError
-from fedassay.secure import accounting
-from fedassay.secure.ledger import Budget, Ledger, Plan, Reservation
+from fedassay.secure.ledger import Budget, Ledger, Plan, Reservation, plan_cost
 from fedassay.secure.mechanisms import Noise
 from fedassay.secure.randomness import stream
 
@@ -22,11 +21,8 @@ class Gate:
 
     def reserve(self, study: str, plan: Plan, *, delta: float, lifetime: Budget) -> None:
         """Set aside the cost of the whole plan, once, or refuse the run."""
-        costs = [entry.cost for entry in plan.values() for _ in range(entry.times)]
-        budget = Budget(accounting.epsilon(costs, delta), delta)
-        self.ledger.reserve(
-            self.run, Reservation(study, plan, budget, self.seed is not None), lifetime
-        )
+        wanted = Reservation(study, plan, plan_cost(plan, delta), self.seed is not None)
+        self.ledger.reserve(self.run, wanted, lifetime)
 
     def release(
         self, name: str, request: bytes, compute: Callable[[Noise], Arrays], *, number: int = 0
@@ -63,6 +59,4 @@ class Gate:
 
     def spent(self) -> Budget:
         """What the releases made so far cost together."""
-        held = self.ledger.reservation(self.run)
-        costs = [held.plan[name].cost for name in self.ledger.charged(self.run)]
-        return Budget(accounting.epsilon(costs, held.budget.delta), held.budget.delta)
+        return self.ledger.spent(self.run)

@@ -1,35 +1,26 @@
-"""A party's durable record of what it has reserved and released, in SQLite.
+"""A party's durable record of what it has approved, reserved and released.
 
-It holds public descriptions and released answers, never records. Only the gate writes to it.
+It holds public descriptions and noised answers, never records. Its entries are of four kinds:
+
+    approval      a study that the steward allowed to run once
+    reservation   a run's plan and its whole cost
+    charge        one release of that plan, bound to its request
+    answer        what was released
 """
 
-import json
 import math
-import sqlite3
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors.numpy
 
 from fedassay.arrays import Arrays
-from fedassay.errors import FedassayError, InputError, RefusedError
+from fedassay.errors import AlteredError, RefusedError
+from fedassay.secure import accounting
 from fedassay.secure.accounting import Cost
-
-FORMAT = 1
-_SCHEMA = (
-    """CREATE TABLE runs (
-        run TEXT PRIMARY KEY, study TEXT NOT NULL, plan TEXT NOT NULL,
-        epsilon REAL NOT NULL, delta REAL NOT NULL, seeded INTEGER NOT NULL,
-        time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP)""",
-    """CREATE TABLE releases (
-        run TEXT NOT NULL REFERENCES runs, name TEXT NOT NULL, number INTEGER NOT NULL,
-        request BLOB NOT NULL, answer BLOB,
-        time TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP,
-        PRIMARY KEY (run, name, number))""",
-    f"PRAGMA user_version = {FORMAT}",
-)
+from fedassay.secure.chain import Chain, Entry, transaction
 
 
 @dataclass(frozen=True)
@@ -60,122 +51,142 @@ class Reservation:
 
 
 class Ledger:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with self._transaction() as database:
-            (version,) = database.execute("PRAGMA user_version").fetchone()
-            (tables,) = database.execute("SELECT count(*) FROM sqlite_master").fetchone()
-            if not version and not tables:
-                for statement in _SCHEMA:
-                    database.execute(statement)
-            elif version != FORMAT:
-                raise InputError(
-                    f"{path}: has ledger format {version}, and this fedassay reads format {FORMAT}."
-                )
+    """Opening one checks its whole chain, so that nothing is added to an edited ledger."""
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """The write lock, held until the changes are on disk or undone."""
-        try:
-            with closing(sqlite3.connect(self.path, timeout=60, isolation_level=None)) as database:
-                database.execute("PRAGMA synchronous = EXTRA")
-                database.execute("BEGIN IMMEDIATE")
-                yield database
-                database.execute("COMMIT")
-        except sqlite3.Error as error:
-            raise FedassayError(f"{self.path}: the ledger cannot be used ({error}).") from error
+    def __init__(self, path: Path, *, create: bool = False) -> None:
+        self.path = path
+        with transaction(path, create=create) as chain:
+            chain.verify()
+
+    def head(self) -> bytes:
+        with transaction(self.path) as chain:
+            return chain.head()
+
+    def holds(self, head: bytes) -> bool:
+        with transaction(self.path) as chain:
+            return chain.holds(head)
+
+    def approve(self, study: str, name: str, steward: str) -> None:
+        with transaction(self.path, write=True) as chain:
+            if chain.find("approval", study)[0] is None:
+                chain.append("approval", study, {"name": name, "by": steward})
+
+    def approvals(self) -> dict[str, Entry]:
+        with transaction(self.path) as chain:
+            return {entry.run: entry for entry in chain.entries("approval")}
 
     def reserve(self, run: str, wanted: Reservation, lifetime: Budget) -> None:
         """Add a run's cost to that of all earlier runs, unless that would pass `lifetime`."""
-        with self._transaction() as database:
-            if held := _reservation(database, run):
-                if held != wanted:
-                    raise RefusedError("This run is already reserved on other terms.")
-                return
-            earlier = database.execute("SELECT epsilon, delta FROM runs").fetchall()
-            epsilon = math.fsum([wanted.budget.epsilon, *(row[0] for row in earlier)])
-            delta = math.fsum([wanted.budget.delta, *(row[1] for row in earlier)])
-            if not (epsilon <= lifetime.epsilon and delta <= lifetime.delta):
-                raise RefusedError(
-                    f"The run would bring the total to epsilon {epsilon:.4g} and delta "
-                    f"{delta:.3g}, past the budget of {lifetime.epsilon:.4g} and "
-                    f"{lifetime.delta:.3g}."
-                )
-            plan = json.dumps({name: asdict(entry) for name, entry in wanted.plan.items()})
-            database.execute(
-                "INSERT INTO runs (run, study, plan, epsilon, delta, seeded) VALUES (?,?,?,?,?,?)",
-                (
-                    run,
-                    wanted.study,
-                    plan,
-                    wanted.budget.epsilon,
-                    wanted.budget.delta,
-                    wanted.seeded,
-                ),
-            )
+        with transaction(self.path, write=True) as chain:
+            held = _reservations(chain)
+            if run in held and held[run] != wanted:
+                raise RefusedError("This run is already reserved on other terms.")
+            if run not in held:
+                require_room([*(each.budget for each in held.values()), wanted.budget], lifetime)
+                chain.append("reservation", run, asdict(wanted))
+
+    def reservations(self) -> dict[str, Reservation]:
+        with transaction(self.path) as chain:
+            return _reservations(chain)
 
     def reservation(self, run: str) -> Reservation:
-        with self._transaction() as database:
-            held = _reservation(database, run)
-        if held is None:
+        with transaction(self.path) as chain:
+            content, _ = chain.find("reservation", run)
+        if content is None:
             raise RefusedError("No budget is reserved for this run.")
-        return held
+        return _reservation(content)
 
     def answer(self, run: str, name: str, number: int, request: bytes) -> Arrays | None:
         """The stored answer, if this release was made. Another request for it is refused."""
-        with self._transaction() as database:
-            return _answer(database, run, name, number, request)
+        with transaction(self.path) as chain:
+            return _answer(chain, run, name, number, request)
 
     def charge(self, run: str, name: str, number: int, request: bytes) -> Arrays | None:
         """Charge a release and bind it to `request`, once. Returns its answer if it has one."""
-        with self._transaction() as database:
-            database.execute(
-                "INSERT OR IGNORE INTO releases (run, name, number, request) VALUES (?,?,?,?)",
-                (run, name, number, request),
-            )
-            return _answer(database, run, name, number, request)
+        with transaction(self.path, write=True) as chain:
+            if chain.find("charge", run, name, number)[0] is None:
+                chain.append("charge", run, {"request": request.hex()}, name=name, number=number)
+            return _answer(chain, run, name, number, request)
 
     def store(self, run: str, name: str, number: int, request: bytes, answer: Arrays) -> Arrays:
         """Store a charged release's answer and return it, or another that was stored first."""
         content = safetensors.numpy.save(
             {key: array.copy(order="C") for key, array in answer.items()}
         )
-        with self._transaction() as database:
-            if (earlier := _answer(database, run, name, number, request)) is not None:
+        with transaction(self.path, write=True) as chain:
+            if (earlier := _answer(chain, run, name, number, request)) is not None:
                 return earlier
-            database.execute(
-                "UPDATE releases SET answer = ? WHERE run = ? AND name = ? AND number = ?",
-                (content, run, name, number),
-            )
+            chain.append("answer", run, {}, name=name, number=number, answer=content)
         return safetensors.numpy.load(content)
 
     def charged(self, run: str) -> list[str]:
         """The name of each release charged in the run, in order."""
-        with self._transaction() as database:
-            rows = database.execute(
-                "SELECT name FROM releases WHERE run = ? ORDER BY rowid", (run,)
+        with transaction(self.path) as chain:
+            return [entry.name for entry in chain.entries("charge", run)]
+
+    def spent(self, run: str) -> Budget:
+        """What the run's releases so far cost together."""
+        held = self.reservation(run)
+        costs = [held.plan[name].cost for name in self.charged(run)]
+        return Budget(accounting.epsilon(costs, held.budget.delta), held.budget.delta)
+
+    def audit(self) -> None:
+        """Check that every answer was charged, every charge planned, and every plan paid for."""
+        with transaction(self.path) as chain:
+            held = _reservations(chain)
+            charges, answers = (
+                {(entry.run, entry.name, entry.number) for entry in chain.entries(kind)}
+                for kind in ("charge", "answer")
             )
-            return [name for (name,) in rows]
+        planned = {
+            (run, name, number)
+            for run, each in held.items()
+            for name, allowance in each.plan.items()
+            for number in range(allowance.times)
+        }
+        paid = all(
+            plan_cost(each.plan, each.budget.delta).epsilon <= each.budget.epsilon * (1 + 1e-6)
+            for each in held.values()
+        )
+        if not (paid and answers <= charges <= planned):
+            raise AlteredError(f"{self.path}: the ledger has releases that were not paid for.")
 
 
-def _reservation(database: sqlite3.Connection, run: str) -> Reservation | None:
-    query = "SELECT study, plan, epsilon, delta, seeded FROM runs WHERE run = ?"
-    if (row := database.execute(query, (run,)).fetchone()) is None:
-        return None
-    study, text, epsilon, delta, seeded = row
+def plan_cost(plan: Plan, delta: float) -> Budget:
+    costs = [entry.cost for entry in plan.values() for _ in range(entry.times)]
+    return Budget(accounting.epsilon(costs, delta), delta)
+
+
+def total(budgets: list[Budget]) -> Budget:
+    """Runs are chosen in the light of earlier ones, and adding their costs is valid even then."""
+    return Budget(math.fsum(x.epsilon for x in budgets), math.fsum(x.delta for x in budgets))
+
+
+def require_room(budgets: list[Budget], lifetime: Budget) -> None:
+    wanted, slack = total(budgets), 1 + 1e-12  # Three deltas of 1e-5 come to more than 3e-5.
+    if not (wanted.epsilon <= lifetime.epsilon * slack and wanted.delta <= lifetime.delta * slack):
+        raise RefusedError(
+            f"The run would bring the total to epsilon {wanted.epsilon:.4g} and delta "
+            f"{wanted.delta:.3g}, past the budget of {lifetime.epsilon:.4g} and "
+            f"{lifetime.delta:.3g}."
+        )
+
+
+def _reservations(chain: Chain) -> dict[str, Reservation]:
+    return {entry.run: _reservation(entry.content) for entry in chain.entries("reservation")}
+
+
+def _reservation(content: dict[str, Any]) -> Reservation:
     plan = {
         name: Allowance(Cost(**entry["cost"]), entry["times"])
-        for name, entry in json.loads(text).items()
+        for name, entry in content["plan"].items()
     }
-    return Reservation(study, plan, Budget(epsilon, delta), bool(seeded))
+    return Reservation(content["study"], plan, Budget(**content["budget"]), content["seeded"])
 
 
-def _answer(
-    database: sqlite3.Connection, run: str, name: str, number: int, request: bytes
-) -> Arrays | None:
-    query = "SELECT request, answer FROM releases WHERE run = ? AND name = ? AND number = ?"
-    if (row := database.execute(query, (run, name, number)).fetchone()) is None:
-        return None
-    if row[0] != request:
+def _answer(chain: Chain, run: str, name: str, number: int, request: bytes) -> Arrays | None:
+    charge, _ = chain.find("charge", run, name, number)
+    if charge is not None and charge["request"] != request.hex():
         raise RefusedError(f"Release {name!r} {number} was already made for a different request.")
-    return None if row[1] is None else safetensors.numpy.load(row[1])
+    _, answer = chain.find("answer", run, name, number)
+    return None if answer is None else safetensors.numpy.load(answer)

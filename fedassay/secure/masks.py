@@ -1,4 +1,4 @@
-"""Masks, and their products, from a dealer that holds no data and remembers nothing.
+"""Masks, and their products, from a dealer that holds no data and stores nothing.
 
 For a session, the dealer gives each party a 32-byte key from which it derives all its masks.
 For each product of masks it then sends the site one correction: that product, less a share that
@@ -6,7 +6,8 @@ the validator derives for itself. The validator needs nothing more from the deal
 
 A mask is bound to its number and shape, and the validator's share to the whole request, so no
 two different requests tell the site anything when compared. Both parties put a fresh nonce into
-the session's name: neither can make the other use a mask twice.
+the session's name: neither can make the other use a mask twice. The dealer refuses a name that it
+has served, and a party refuses a key that it has had.
 """
 
 import hashlib
@@ -21,7 +22,7 @@ import numpy as np
 import torch
 
 from fedassay.arrays import Array
-from fedassay.errors import ProtocolError
+from fedassay.errors import ProtocolError, UnreachableError
 from fedassay.secure.channel import Channel
 from fedassay.secure.randomness import KEY_BYTES, Stream
 
@@ -31,6 +32,13 @@ _SESSION_WORDS = 4
 _VECTOR_MULTIPLY = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 Shape = tuple[int, int, int]
+
+_keys_seen: dict[bytes, object] = {}
+
+
+def _require_new(seen: dict[bytes, object], item: bytes, complaint: str) -> None:
+    if seen.setdefault(item, first := object()) is not first:  # One step, so threads can't race.
+        raise ProtocolError(complaint)
 
 
 def ring_product(left: Array, right: Array) -> Array:
@@ -90,7 +98,13 @@ class Masks:
         nonces[1 - rank] = peer.receive(np.int64, (_SESSION_WORDS,))
         name = hashlib.sha256(nonces[SITE].tobytes() + nonces[VALIDATOR].tobytes()).digest()
         dealer.send(np.append(np.frombuffer(name, dtype=np.int64), site))
-        return cls(dealer, rank, dealer.receive(np.uint8, (KEY_BYTES,)).tobytes())
+        key = dealer.receive(np.uint8, (KEY_BYTES,)).tobytes()
+        _require_new(_keys_seen, hashlib.sha256(key).digest(), f"{dealer.peer} sent used masks.")
+        # A dealer that restarts between the two parties' calls gives masks that don't cancel.
+        peer.send(tag := dealer.receive(np.int64, (_SESSION_WORDS,)))
+        if not np.array_equal(tag, peer.receive(np.int64, tag.shape)):
+            raise UnreachableError(f"{peer.peer} got its masks from another dealer.")
+        return cls(dealer, rank, key)
 
     def mask(self, number: int, shape: Shape) -> Array:
         return _mask(self.key, number, shape)
@@ -111,13 +125,30 @@ class Masks:
             self.dealer.send(np.zeros(len(Request._fields), np.int64))
 
 
-def deal(channel: Channel, secret: bytes, site: int | None, *, largest: int) -> None:
-    """Serve site number `site`, or the validator for None. No array may exceed `largest` words."""
-    session = channel.receive(np.int64, (_SESSION_WORDS + 1,))
+@dataclass(frozen=True)
+class Dealer:
+    """No array may exceed `largest` words.
+
+    The secret comes from the operating system even in a seeded run: masks cancel exactly, so
+    results repeat without them, and no mask can ever be used twice.
+    """
+
+    largest: int
+    secret: bytes = field(default_factory=lambda: secrets.token_bytes(KEY_BYTES), repr=False)
+    served: dict[bytes, object] = field(default_factory=dict, repr=False)
+
+
+def deal(dealer: Dealer, channel: Channel, site: int | None) -> None:
+    """Serve site number `site`, or the validator for None."""
+    session, largest = channel.receive(np.int64, (_SESSION_WORDS + 1,)), dealer.largest
     if site not in (None, session[-1]):
         raise ProtocolError(f"{channel.peer} asked for another site's masks.")
-    keys = [hmac.digest(secret, bytes([rank]) + session.tobytes(), "sha256") for rank in (0, 1)]
-    channel.send(np.frombuffer(keys[VALIDATOR if site is None else SITE], np.uint8))
+    labels = [bytes([use]) + session.tobytes() for use in (SITE, VALIDATOR, 2)]
+    *keys, tag = (hmac.digest(dealer.secret, label, "sha256") for label in labels)
+    rank = VALIDATOR if site is None else SITE
+    _require_new(dealer.served, labels[rank], f"{channel.peer} asked for used masks.")
+    channel.send(np.frombuffer(keys[rank], np.uint8))
+    channel.send(np.frombuffer(tag, np.int64))
     while site is not None and (words := channel.receive(np.int64, (len(Request._fields),))).any():
         request = Request(*map(int, words))
         if min(request[4:]) < 1 or max(a * b * c for a, b, c in request.shapes) > largest:

@@ -61,7 +61,7 @@ class Network:
                     keep = partial(_keep, seen[name])
                     hooks.enter_context(module.register_forward_hook(keep, prepend=True))
             losses = self.losses(point, inputs, labels)
-        uses, moves_rows = _survey(losses)
+        uses, suspect = _survey(losses)
         candidates = {}
         for name, calls in seen.items():
             weight, bias = (f"{name}.{part}".lstrip(".") for part in ("weight", "bias"))
@@ -70,7 +70,7 @@ class Network:
             if sole and len(calls) == 1 and calls[0].fits(len(labels)):
                 candidates[name] = (calls[0], weight, bias if bias in own else None)
         edges = [call.edge for call, _, _ in candidates.values()]
-        deltas = _deltas(losses, edges, check=moves_rows) if edges else ()
+        deltas = _deltas(losses, edges, check=suspect) if edges else ()
         covered = {
             name: Call(
                 call.layer, weight, bias, call.inputs.detach(), delta, not call.inputs.requires_grad
@@ -181,6 +181,11 @@ def _deltas(losses: Tensor, edges: list[Any], *, check: bool) -> Sequence[Tensor
 
     pairs = zip(deltas, weighted, strict=True)
     return [x if x is not None and follows(x, other) else None for x, other in pairs]
+
+
+def moves_rows(output: Tensor) -> bool:
+    """Whether an operation behind `output` could have reordered the batch."""
+    return _survey(output)[1]
 
 
 def _survey(losses: Tensor) -> tuple[Counter[int], bool]:

@@ -16,12 +16,14 @@ import numpy as np
 import torch
 
 from fedassay.arrays import Array
+from fedassay.factories import own_model
 from fedassay.sizing import parameter_count
 from fedassay.study import Study
 from fedassay.valuation.gradients import BLANK, Network
 from fedassay.valuation.models import build_model
 from fedassay.valuation.pieces import RecordGradients
 from fedassay.valuation.sketch import Sketch
+from fedassay.valuation.vetting import vetted
 
 
 def direction_points(study: Study, checkpoints: Array) -> Array:
@@ -35,11 +37,14 @@ def direction_points(study: Study, checkpoints: Array) -> Array:
     return checkpoints[:-1]
 
 
-def by_stretch(study: Study, by_round: Array) -> Array:
-    """The mean point of each stretch of rounds that is scored as one."""
+def by_stretch(study: Study, by_round: Array, present: Array | None = None) -> Array:
+    """The mean point of each stretch that is scored as one, over its `present` rounds if any."""
     if len(study.stretches) == len(by_round):
         return by_round
-    means = [by_round[rounds].mean(axis=0, dtype=np.float64) for rounds in study.stretches]
+    kept = (
+        [n for n in rounds if present is None or present[n]] or rounds for rounds in study.stretches
+    )
+    means = [by_round[rounds].mean(axis=0, dtype=np.float64) for rounds in kept]
     return np.array(means, dtype=np.float32)
 
 
@@ -61,8 +66,11 @@ class Scorer:
 
     def at(self, inputs: Array, labels: Array) -> Callable[[Array], RecordGradients]:
         """The block's gradients as a function of the point."""
-        with torch.device("meta"):  # Every parameter comes from the point.
-            network = Network(build_model(self.study))
+        if self.study.model.factory:
+            network = Network(own_model(self.study, self.device), hooked=vetted(self.study).hooked)
+        else:
+            with torch.device("meta"):  # Every parameter comes from the point.
+                network = Network(build_model(self.study))
         block = self.tensor(inputs), self.tensor(labels)
         return lambda point: network.gradients(self.tensor(point), *block)
 
@@ -86,6 +94,8 @@ class Scorer:
         pieces = sum(piece.numbers for piece in self.blank().pieces) + 4 * (
             self.study.valuation.sketch or 0
         )
+        if self.study.model.factory:
+            return pieces + vetted(self.study).activations
         convolved = self.study.model.kind == "cnn" and self.study.image
         return pieces + (self.study.inputs * self.study.model.channels[0] if convolved else 0)
 
@@ -112,10 +122,14 @@ class Scores:
 
 @dataclass(frozen=True)
 class Features:
-    """A site's side of the product: one centre, and the direction's length, per stretch."""
+    """A site's side of the product: one centre, and the direction's length, per stretch.
+
+    `present` says in which rounds the site's update was used. The others add nothing to a value.
+    """
 
     scorer: Scorer
     centres: Array
+    present: Array
     direction_norms: Array
 
     def score(
@@ -134,7 +148,9 @@ class Features:
                 else:  # Round t has weight in proportion to t: an early model knows little.
                     share = (sum(rounds) + len(rounds)) / sum(range(study.training.rounds + 1))
                     suspicion.add_(share * gradients.losses)
-                clipped = gradients.clipped(study.training.clip, weight)
+                clipped = gradients.clipped(
+                    study.training.clip, weight * float(self.present[rounds].mean())
+                )
                 sketched = scorer.sketched(clipped, index)
                 squared_reach.add_((clipped.norms * float(self.direction_norms[index])) ** 2)
                 squared_norms.add_(sketched.norms**2)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedassay.arrays import Array
+from fedassay.arrays import Array, digest
+from fedassay.factories import own_model
 from fedassay.sizing import KERNEL, layers
 from fedassay.study import Study
 
@@ -17,6 +18,8 @@ _PREDICTION_NUMBERS = 1 << 18
 
 def build_model(study: Study) -> nn.Module:
     """The study's network, from flat inputs to one logit per class. Checkpoints set its weights."""
+    if study.model.factory:
+        return own_model(study)
     activation = _ACTIVATIONS[study.model.activation]
     convolutions: list[nn.Module] = []
     dense: list[nn.Module] = []
@@ -49,12 +52,15 @@ def unflatten(model: nn.Module, flat: torch.Tensor) -> dict[str, torch.Tensor]:
     return {name: flat[span].view(named[name].shape) for name, span in spans(model).items()}
 
 
-def first_checkpoint(model: nn.Module, normal: Callable[[tuple[int, ...]], Array]) -> Array:
+def first_checkpoint(study: Study, normal: Callable[[tuple[int, ...]], Array]) -> Array:
     """Random hidden weights that preserve the norm of an input, under a zero last layer.
 
     Every model so starts by giving all classes the same probability, and no site is credited
-    with undoing a poor draw.
+    with undoing a poor draw. A factory's model starts as it comes.
     """
+    model = build_model(study)
+    if study.model.factory:
+        return torch.nn.utils.parameters_to_vector(trainable(model).values()).detach().numpy()
     last = list(model.children())[-1]
     parts = []
     for parameter in model.parameters():
@@ -64,6 +70,17 @@ def first_checkpoint(model: nn.Module, normal: Callable[[tuple[int, ...]], Array
         else:
             parts.append(np.zeros(parameter.numel()))
     return np.concatenate(parts).astype(np.float32)
+
+
+def fixed_digest(model: nn.Module) -> bytes:
+    """A hash of what training leaves alone, which every party must have the same."""
+    moving = trainable(model)
+    return digest(
+        *(
+            np.array(tensor.shape, np.int64) if name in moving else tensor.double().numpy()
+            for name, tensor in model.state_dict().items()
+        )
+    )
 
 
 def log_probabilities(model: nn.Module, checkpoint: Array, inputs: Array) -> Array:

@@ -15,14 +15,14 @@ def with_totals(by_round: Array) -> Array:
     return np.concatenate([by_round, by_round.sum(axis=1, keepdims=True)], axis=1)
 
 
-def build_up(noised: Array, sd: float) -> tuple[Array, Array]:
-    """Each site's value after each round, (rounds, sites), and its deviation, (rounds,).
+def build_up(noised: Array, sd: float, present: Array) -> tuple[Array, Array]:
+    """Each site's value after each round, and its deviation, both (rounds, sites).
 
-    `noised` is a mean of `with_totals` with independent noise of deviation `sd` on each entry.
-    Least squares spreads the gap between the rounds and their total evenly over all T + 1
-    entries, so the sum of the first t rounds has variance `sd^2 * t * (1 - t / (T + 1))`.
+    `noised` is a mean of `with_totals` with independent noise of deviation `sd` on each entry. A
+    round in which a site was not `present` is known to be worth zero. Least squares spreads the
+    gap between the other T rounds and their total evenly over all T + 1 entries, so the sum of
+    the first t has variance `sd^2 * t * (1 - t / (T + 1))`.
     """
-    entries = len(noised)
-    gap = noised[-1] - noised[:-1].sum(axis=0)
-    done = np.arange(1, entries)
-    return (noised[:-1] + gap / entries).cumsum(axis=0), sd * np.sqrt(done * (1 - done / entries))
+    rounds, done = noised[:-1] * present, present.cumsum(axis=0)
+    gap, entries = noised[-1] - rounds.sum(axis=0), done[-1] + 1
+    return rounds.cumsum(axis=0) + done * gap / entries, sd * np.sqrt(done * (1 - done / entries))

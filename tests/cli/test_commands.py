@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 import shutil
 import signal
 import subprocess
@@ -12,43 +11,18 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from commands import COMMAND, run, run_on_loopback_alone
 from hatchling.builders.wheel import WheelBuilder
-from support import all_records, set_cell
+from support import all_records, set_cell, study_file
 
 import fedassay
+from fedassay.federation.folders import Folders
 from fedassay.federation.in_process import run_in_process
-
-COMMAND = str(Path(sys.executable).with_name("fedassay"))
-
-
-def run(*arguments, before=(), **options):
-    command = [*before, COMMAND, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
-
-
-def study_file(study):
-    return study.validator.path.with_name("study.toml")
+from fedassay.report.pages import write_reports
 
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture
-def survivors(monkeypatch):
-    """Lists the live processes that this test started, which inherit a mark."""
-    mark = secrets.token_hex(8)
-    monkeypatch.setenv("TEST_MARK", mark)
-    monkeypatch.setenv("SPT_NOENV", "1")  # Or Ray's process titles overwrite the environment.
-
-    def found():
-        return [
-            p
-            for p in psutil.process_iter(["environ"])
-            if (p.info["environ"] or {}).get("TEST_MARK") == mark
-        ]
-
-    return found
 
 
 def test_the_demo_runs_from_a_wheel_and_finds_what_was_planted(tmp_path, survivors):
@@ -104,30 +78,7 @@ def test_the_engine_gives_the_same_values_as_direct_calls(study, tmp_path, survi
 
 
 def test_a_run_touches_only_loopback(study, tmp_path):
-    isolated = [
-        "unshare",
-        "--net",
-        "--map-root-user",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "-",
-    ]
-    if not all(map(shutil.which, ("unshare", "ip", "strace"))) or subprocess.call(
-        [*isolated, "strace", "-o", os.devnull, "true"]
-    ):
-        pytest.skip("needs strace and a network namespace of its own")
-    trace = tmp_path / "trace"
-    tracing = ["strace", "-f", "--seccomp-bpf", "-o", trace, "-e", "connect,bind,sendto,sendmmsg"]
-    done = run(
-        "simulate", study_file(study), "--out", tmp_path / "run", before=[*isolated, *tracing]
-    )
-    assert done.returncode == 0, done.stderr
-    calls = trace.read_text()
-    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', calls))
-    assert "127.0.0.1" in addresses
-    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-    assert "htons(53)" not in calls
+    run_on_loopback_alone("simulate", study_file(study), "--out", tmp_path / "run")
 
 
 @pytest.mark.parametrize(
@@ -172,7 +123,7 @@ def test_bad_input_gets_status_2_and_one_line_and_writes_nothing(study, tmp_path
 
 
 def test_nothing_is_overwritten_unasked_or_for_a_run_that_cannot_start(study, tmp_path):
-    run_in_process(study, tmp_path / "run")
+    write_reports(Folders(run_in_process(study, tmp_path / "run").out))
     (tmp_path / "other" / "sites").mkdir(parents=True)
     set_cell(study.validator, 1, "age", "x")
     before, simulate = snapshot(tmp_path), ("simulate", study_file(study), "--out")

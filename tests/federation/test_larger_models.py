@@ -8,9 +8,9 @@ import pytest
 import torch
 from support import all_records, autograd, changed, clipped, image_study, metrics
 
-from fedassay.federation import trajectory_files
 from fedassay.federation.folders import Folders
 from fedassay.federation.in_process import DirectGrid, run_in_process
+from fedassay.federation.trajectory_files import TrajectoryFolder
 from fedassay.nodes import workers
 from fedassay.nodes.operands import Operands
 from fedassay.nodes.records import load_records
@@ -35,7 +35,9 @@ def test_a_cnn_under_mpc_matches_per_record_autograd(tmp_path, checkpoints, stre
     forms = [(term.factored, term.positions > 1) for term in Operands.of(Scorer(study)).terms]
     assert len(set(forms)) == 4
     result = run_in_process(study, tmp_path / "run", seed=0)
-    points = trajectory_files.load(result.out / "coordinator" / "trajectory").checkpoints
+    points = (
+        TrajectoryFolder(result.out / "coordinator" / "trajectory").load().trajectory.checkpoints
+    )
 
     def gradients(party, point):
         records = load_records(study, party, "")

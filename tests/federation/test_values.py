@@ -17,9 +17,9 @@ from support import (
     with_node,
 )
 
-from fedassay import InputError
-from fedassay.federation import trajectory_files
+from fedassay import FedassayError
 from fedassay.federation.in_process import DirectGrid, run_in_process
+from fedassay.federation.trajectory_files import TrajectoryFolder
 from fedassay.nodes import workers
 from fedassay.nodes.records import load_records
 from fedassay.valuation.models import build_model
@@ -45,7 +45,7 @@ def test_values_match_per_record_autograd(study, tmp_path, model, valuation, pro
         study, model=model, valuation=valuation, training=training, validation=validation
     )
     result = run_in_process(study, tmp_path / "run", seed=0)
-    trajectory = trajectory_files.load(result.out / "coordinator" / "trajectory")
+    trajectory = TrajectoryFolder(result.out / "coordinator" / "trajectory").load().trajectory
     starts, ends = trajectory.checkpoints[:-1], trajectory.checkpoints[1:]
 
     def at(points, party):
@@ -120,8 +120,8 @@ def test_the_summary_states_what_was_spent(modes):
 def test_a_changed_trajectory_does_not_load(modes):
     path = modes["noise"].out / "coordinator/trajectory/round-0002.safetensors"
     path.write_bytes(path.read_bytes()[:-1] + b"x")
-    with pytest.raises(InputError, match="round-0002"):
-        trajectory_files.load(path.parent)
+    with pytest.raises(FedassayError, match="round-0002"):
+        TrajectoryFolder(path.parent).load()
 
 
 def test_unseeded_runs_differ_and_are_private(study, tmp_path):

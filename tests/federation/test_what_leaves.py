@@ -3,6 +3,7 @@
 Whatever leaves a party is a public constant, a charged noisy release, or an MPC share.
 """
 
+import copy
 import sqlite3
 from collections import defaultdict
 from contextlib import closing
@@ -28,7 +29,9 @@ from fedassay.valuation.methods import Scorer
 def stored(folder):
     """The answers in a party's ledger at this moment, by release."""
     with closing(sqlite3.connect(folder / "ledger.sqlite")) as database:
-        rows = database.execute("SELECT name, number, answer FROM releases").fetchall()
+        rows = database.execute(
+            "SELECT name, number, answer FROM entries WHERE kind = 'answer'"
+        ).fetchall()
     return {(name, number): safetensors.numpy.load(answer) for name, number, answer in rows}
 
 
@@ -43,8 +46,11 @@ def record(study, out):
                 self.parties[message.metadata.dst_node_id - 1].node,
             )
             assert set(reply.content) == {"arrays", "header"}
-            assert dict(reply.content["header"]) == {"study": study.digest()}
-            arrays = unpack(reply, study.digest(), "")
+            header = dict(reply.content["header"])
+            assert header.pop("study") == study.digest()
+            sizes = {name: len(field) for name, field in header.items()}
+            assert sizes == {"head": 32, "signature": 64, "head_signature": 64}
+            arrays = unpack(reply, study.digest(), "").arrays
             replies.append((node.title, message.metadata.message_type, arrays, stored(node.folder)))
             return reply
 
@@ -85,7 +91,7 @@ def test_every_message_is_public_or_a_charged_release_or_a_share(
         edit_rows(party, lambda _, seed=seed: patients("other", 20 + seed, 50 + seed))
     other_replies, other_frames = record(study, tmp_path / "other")
     assert outline(replies, frames) == outline(other_replies, other_frames)
-    assert public_replies(replies) == public_replies(other_replies)
+    np.testing.assert_equal(public_replies(replies), public_replies(other_replies))
 
     for _, kind, arrays, ledger in replies:
         if kind == "train":
@@ -173,9 +179,9 @@ def altering(kind, alter, *, after_honest=False):
                 if after_honest:
                     super().deliver(message)
                 digest = self.parties[0].node.study.digest()
-                arrays = {name: array.copy() for name, array in unpack(message, digest, "").items()}
-                alter(arrays)
-                message.content = pack(arrays, digest)
+                request = copy.deepcopy(unpack(message, digest, ""))
+                alter(request.arrays)
+                message.content = pack(request, digest)
             return super().deliver(message)
 
     return Altering
@@ -193,7 +199,7 @@ def nudge(name, index=...):
     [
         (altering("train", nudge("checkpoint"), after_honest=True), "different request"),
         (altering("train", lambda arrays: arrays.update(round=np.array(4))), "does not cover"),
-        (altering("query.validate", nudge("updates"), after_honest=True), "different request"),
+        (altering("query.validate", nudge("updates"), after_honest=True), "signature"),
         (altering("query.score", nudge("checkpoints", 1)), "different request"),
         (altering("query.score", nudge("checkpoints", -1)), "holds no direction"),
     ],
@@ -210,7 +216,9 @@ def test_asking_again_gets_the_same_answer(study, tmp_path):
     class Repeating(DirectGrid):
         def deliver(self, message: Message):
             first, second = (DirectGrid.deliver(self, message) for _ in range(2))
-            np.testing.assert_equal(*(unpack(each, study.digest(), "") for each in (first, second)))
+            np.testing.assert_equal(
+                *(vars(unpack(each, study.digest(), "")) for each in (first, second))
+            )
             kinds.add(message.metadata.message_type)
             return second
 
@@ -236,7 +244,8 @@ def test_the_validator_reads_its_declared_rows_once_however_often_it_is_asked(st
             if message.metadata.message_type == "query.validate":
                 assert not super().deliver(message).has_error()
                 request = unpack(message, study.digest(), "")
-                message.content = pack(request | {"start": request["start"] + 1}, study.digest())
+                request.arrays["start"] = request.arrays["start"] + 1
+                message.content = pack(request, study.digest())
                 assert super().deliver(message).has_error()
             return reply
 

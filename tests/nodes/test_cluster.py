@@ -125,7 +125,9 @@ def test_a_worker_killed_in_mid_job_changes_no_value_and_no_charge(cluster, stud
     np.testing.assert_allclose(all_records(result).value, all_records(expected).value, rtol=1e-6)
     assert result.summary["sites"]["big"]["epsilon"] == expected.summary["sites"]["big"]["epsilon"]
     with contextlib.closing(sqlite3.connect(result.out / "sites/big/ledger.sqlite")) as ledger:
-        assert ledger.execute("SELECT count(*) FROM releases").fetchone() == (4,)
+        assert ledger.execute("SELECT count(*) FROM entries WHERE kind = 'charge'").fetchone() == (
+            4,
+        )
 
 
 def test_a_wrong_token_is_refused(cluster, tmp_path):

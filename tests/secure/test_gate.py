@@ -21,7 +21,7 @@ def noised(noise):
 @pytest.fixture
 def open_gate(tmp_path):
     def opened(run="run", lifetime=(10, 1e-3), seed=None):
-        gate = Gate(Ledger(tmp_path / "ledger.sqlite"), run, "party", seed)
+        gate = Gate(Ledger(tmp_path / "ledger.sqlite", create=True), run, "party", seed)
         gate.reserve("study", PLAN, delta=1e-5, lifetime=Budget(*lifetime))
         return gate
 
@@ -52,7 +52,7 @@ def test_a_release_outside_the_plan_is_refused(open_gate, name, number):
 
 def test_a_release_needs_a_reservation(tmp_path):
     with pytest.raises(RefusedError, match="No budget"):
-        Gate(Ledger(tmp_path / "l"), "run", "party").release("sum", b"q", noised)
+        Gate(Ledger(tmp_path / "l", create=True), "run", "party").release("sum", b"q", noised)
 
 
 def test_a_release_that_skips_its_noise_is_refused(open_gate):
@@ -94,7 +94,8 @@ def test_nothing_is_released_when_the_answer_cannot_be_stored(open_gate):
     gate = open_gate()
     with closing(sqlite3.connect(gate.ledger.path)) as database:
         database.execute(
-            "CREATE TRIGGER t BEFORE UPDATE ON releases BEGIN SELECT RAISE(FAIL, 'disk full'); END"
+            "CREATE TRIGGER t BEFORE INSERT ON entries WHEN new.kind = 'answer' "
+            "BEGIN SELECT RAISE(FAIL, 'disk full'); END"
         )
     with pytest.raises(FedassayError, match="disk full"):
         gate.release("sum", b"q", noised)

@@ -179,9 +179,9 @@ def test_the_direction_and_constant_inputs_travel_once_and_no_mask_repeats(parti
     first, second = (
         multiply(parties, [term], block, matrices, rows=5, repeats=2) for _ in range(2)
     )
-    assert [frame.size for frame in first[1]] == [4, 3 * 20 * 7] + [5 * 3 * 20, 5] * 2
-    assert [frame.size for frame in first[2]] == [4] + [5 * 7, 5 * 3 * 20] * 2
-    words = np.concatenate(first[1] + first[2] + second[1] + second[2], axis=None)
+    assert [frame.size for frame in first[1]] == [4, 4, 3 * 20 * 7] + [5 * 3 * 20, 5] * 2
+    assert [frame.size for frame in first[2]] == [4, 4] + [5 * 7, 5 * 3 * 20] * 2
+    words = np.concatenate(first[1] + first[2][2:] + second[1] + second[2][2:], axis=None)
     assert len(np.unique(words)) == len(words)
 
 
@@ -206,6 +206,24 @@ def test_the_dealer_gives_no_one_anothers_masks(parties):
     assert len(set(keys)) == 4
     with pytest.raises(ProtocolError):
         key(parties.other, 0)
+    with pytest.raises(ProtocolError):  # Nor the same masks twice.
+        key(parties.site, 0)
+
+
+def test_a_party_refuses_masks_that_it_has_used(parties):
+    key = np.random.default_rng().integers(0, 256, 32, dtype=np.uint8)
+    sent = []
+    peer = SimpleNamespace(send=sent.append, receive=lambda dtype, shape: np.ones(shape, dtype))
+    dealer = SimpleNamespace(
+        peer="The dealer",
+        send=lambda _: None,
+        receive=lambda dtype, shape: key if dtype == np.uint8 else np.ones(shape, dtype),
+    )
+    Masks.open(peer, dealer, rank=SITE, site=0)
+    sent.clear()
+    with pytest.raises(ProtocolError, match="used masks"):
+        Masks.open(peer, dealer, rank=SITE, site=0)
+    assert [frame.size for frame in sent] == [4]  # Its nonce, and nothing else.
 
 
 def test_corrections_for_related_requests_tell_a_site_nothing(parties):
@@ -234,6 +252,7 @@ def test_the_dealer_refuses_a_product_beyond_the_studys_size(parties):
     with dial(parties.dealer, parties.site) as channel:
         channel.send(np.array([1, 2, 3, 4, 0]))
         masks = Masks(channel, SITE, channel.receive(np.uint8, (32,)).tobytes())
+        channel.receive(np.int64, (4,))
         masks.ask(request := Request(1, 0, 2, 3, 1, 1, 1, 1 << 40))
         with pytest.raises(ProtocolError):
             masks.share(request)

@@ -1,0 +1,161 @@
+"""The commands of a deployment."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedassay.cli.common import Out, Overwrite, StudyPath, exit_statuses
+from fedassay.errors import RefusedError
+
+commands = typer.Typer()
+
+Config = Annotated[Path, typer.Option(metavar="FILE", help="This node's own configuration.")]
+Key = Annotated[Path, typer.Option(metavar="FILE", help="This role's key.pem.")]
+Listen = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Where to listen. By default, the study's port."),
+]
+NoSeed = Annotated[int | None, typer.Option(hidden=True)]
+
+
+def _refuse(seed: int | None) -> None:
+    if seed is not None:
+        raise RefusedError(
+            "A deployed run refuses a seed, since whoever knows it can remove the noise. "
+            "Use `fedassay simulate` for experiments."
+        )
+
+
+@commands.command()
+def rehearse(study: StudyPath, out: Out, overwrite: Overwrite = False, seed: NoSeed = None) -> None:
+    """Run a study on real servers with TLS, all on loopback."""
+    with exit_statuses():
+        _refuse(seed)
+        from fedassay.cli import terminal
+        from fedassay.deployment import rehearsal
+        from fedassay.study import load_study
+
+        with terminal.showing_progress() as progress:
+            result = rehearsal.rehearse(
+                load_study(study), out, overwrite=overwrite, progress=progress
+            )
+        terminal.show_sites(result.summary)
+        terminal.show_reports(result, out)
+
+
+@commands.command()
+def keys(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put the two files.")],
+    days: Annotated[
+        int, typer.Option(min=1, max=3650, metavar="N", help="How long the certificate is valid.")
+    ] = 730,
+) -> None:
+    """Make one role's private key and its certificate."""
+    with exit_statuses():
+        from fedassay.deployment.provisioning import CERTIFICATE, make_keys
+        from fedassay.secure.identity import fingerprint
+
+        identity = make_keys(folder, days)
+        print(f"Keep secret:           {identity.path}")
+        print(f"Send to other parties: {folder / CERTIFICATE}")
+        print(f"Its fingerprint:       {fingerprint(identity.certificate)}")
+
+
+@commands.command()
+def approve(
+    study: StudyPath,
+    config: Config,
+    digest: Annotated[
+        str | None,
+        typer.Option("--hash", metavar="HEX", help="Approve without asking, if this is its hash."),
+    ] = None,
+) -> None:
+    """Show all that a study would send from this node, and ask the steward."""
+    with exit_statuses():
+        from fedassay.cli import steward
+
+        steward.approve(study, config, digest)
+
+
+@commands.command()
+def node(study: StudyPath, config: Config, out: Out, seed: NoSeed = None) -> None:
+    """Take part in an approved study, as a site or the validator."""
+    with exit_statuses():
+        _refuse(seed)
+        from fedassay.federation.supervisor import supervise
+
+        job = {"study": study.absolute(), "config": config.absolute(), "out": out.absolute()}
+        supervise("fedassay.deployment.party", job, restart=True)
+        print(f"The run is finished. This party's report is {out / 'report.html'}")
+
+
+@commands.command()
+def dealer(study: StudyPath, key: Key, listen: Listen = None, seed: NoSeed = None) -> None:
+    """Hand out masks for a study's secure products, until stopped."""
+    with exit_statuses(), suppress(KeyboardInterrupt):
+        _refuse(seed)
+        from fedassay.federation.supervisor import supervise
+
+        job = {"study": study.absolute(), "key": key.absolute(), "listen": listen}
+        supervise("fedassay.deployment.dealer", job, restart=True)
+
+
+@commands.command()
+def coordinator(
+    study: StudyPath, key: Key, out: Out, listen: Listen = None, seed: NoSeed = None
+) -> None:
+    """Run the SuperLink behind nginx, and lead a study to its end."""
+    with exit_statuses():
+        _refuse(seed)
+        from fedassay.cli import terminal
+        from fedassay.federation.supervisor import supervise
+        from fedassay.files import read_json
+
+        job = {"study": study.absolute(), "key": key.absolute(), "out": out.absolute()}
+        with terminal.showing_progress(plain=True) as progress:
+            supervise(
+                "fedassay.deployment.coordinator",
+                job | {"listen": listen},
+                progress=progress,
+                restart=True,
+            )
+        terminal.show_sites(read_json(out / "summary.json"))
+        print(f"\nThe coordinator's report is {out / 'report.html'}")
+
+
+@commands.command()
+def budget(
+    path: Annotated[
+        Path,
+        typer.Argument(metavar="PATH", help="A node's configuration, a ledger, or a run's folder."),
+    ],
+    create: Annotated[
+        bool, typer.Option("--create", help="Start the ledger that a configuration names.")
+    ] = False,
+) -> None:
+    """Show what a ledger has approved, reserved and spent."""
+    with exit_statuses():
+        from fedassay.cli import steward
+
+        steward.show_budget(path, create=create)
+
+
+@commands.command()
+def verify(
+    path: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A run, the coordinator's folder, or a ledger.")
+    ],
+    ledger: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A ledger that must hold a head signed in this run."),
+    ] = None,
+) -> None:
+    """Check ledgers and signatures, and recompute every checkpoint."""
+    with exit_statuses():
+        from fedassay.federation import verification
+
+        for finding in verification.verify(path, ledger or ()):
+            print(finding)
+        print("Verified.")

@@ -1,0 +1,113 @@
+"""Where a deployed study's roles are, and what each checks before it starts."""
+
+import datetime
+from collections.abc import Iterable
+from pathlib import Path
+
+from fedassay.errors import InputError, RefusedError
+from fedassay.files import make_folder, read_study, write_study
+from fedassay.nodes.statements import Roster
+from fedassay.pins import der, host_and_port
+from fedassay.sections import Server, ValidatorParty
+from fedassay.secure.channel import Endpoint
+from fedassay.secure.identity import Identity, fingerprint, validity
+from fedassay.study import Study
+from fedassay.text import listing
+
+COORDINATOR = "the coordinator"
+
+
+def require_private(study: Study) -> None:
+    if study.not_private_because(None):
+        raise RefusedError(
+            "A deployed run refuses an infinite epsilon, which switches the noise off. "
+            "Use `fedassay simulate` for experiments."
+        )
+
+
+def require_deployable(study: Study) -> None:
+    require_private(study)
+    lacking = [f"a certificate for {title}" for title, x in study.certificates.items() if not x]
+    if not study.validator.address:
+        lacking.append("the validator's address")
+    if study.validation.protection == "mpc":
+        lacking += [f"a dealer for site {x}" for x in study.sites if not study.dealer_of(x)]
+    if lacking:
+        raise InputError(f"To be deployed, the study needs {listing(lacking)}.")
+
+
+def require_current(study: Study, titles: Iterable[str]) -> None:
+    now = datetime.datetime.now(datetime.UTC)
+    for title in titles:
+        start, end = validity(der(study.certificates[title]))
+        if not start <= now <= end:
+            raise RefusedError(
+                f"The certificate of {title} is valid from {start:%Y-%m-%d %H:%M} to "
+                f"{end:%Y-%m-%d %H:%M} UTC, and not now."
+            )
+
+
+def role_of(study: Study, identity: Identity, among: Iterable[str], kind: str) -> str:
+    """The title for which the study pins this identity."""
+    for title in among:
+        if der(study.certificates[title]) == identity.certificate:
+            return title
+    raise RefusedError(
+        f"The study does not pin the certificate in {identity.path} for {kind}. Its fingerprint "
+        f"is {fingerprint(identity.certificate)}."
+    )
+
+
+def roster(study: Study) -> Roster:
+    return Roster.of(study, [der(party.certificate) for party in study.parties.values()])
+
+
+def endpoints(study: Study) -> dict[str, Endpoint]:
+    """Every role that listens, by title."""
+    servers: dict[str, Server | ValidatorParty | None] = {
+        COORDINATOR: study.coordinator,
+        list(study.parties)[-1]: study.validator,
+        **{f"dealer {name}": dealer for name, dealer in study.dealers.items()},
+    }
+    return {
+        title: Endpoint(title, *host_and_port(server.address), der(server.certificate))
+        for title, server in servers.items()
+        if server and server.address
+    }
+
+
+def dealers(study: Study, party: int) -> dict[str, Endpoint]:
+    """The dealers that party number `party` dials, by site."""
+    sites = list(study.sites)[party : party + 1] or list(study.sites)
+    known = endpoints(study)
+    return {x: known[f"dealer {name}"] for x in sites if (name := study.dealer_of(x))}
+
+
+def dialled(study: Study, party: int) -> list[Endpoint]:
+    """All that party number `party` connects to."""
+    known = endpoints(study)
+    validator = [known[list(study.parties)[-1]]] if party < len(study.sites) else []
+    return [known[COORDINATOR], *validator, *dict.fromkeys(dealers(study, party).values())]
+
+
+def binding(endpoint: Endpoint, listen: str | None) -> tuple[str, int]:
+    """Where to listen. The address that others dial may belong to a firewall in front."""
+    if listen is None:
+        local = endpoint.host in ("localhost", "127.0.0.1")
+        return "127.0.0.1" if local else "0.0.0.0", endpoint.port
+    try:
+        return host_and_port(listen)
+    except ValueError as error:
+        raise InputError(f"The address to listen on {error}.") from None
+
+
+def claim(folder: Path, study: Study, *, mode: int = 0o777) -> None:
+    """Take a new or empty folder for this study's run, or one that already holds it."""
+    make_folder(folder, mode=mode)
+    if (folder / "study.json").exists():
+        if read_study(folder).digest() != study.digest():
+            raise InputError(f"{folder}: holds a run of another study. Choose a new folder.")
+    elif any(not path.name.startswith((".", "lost+found")) for path in folder.iterdir()):
+        raise InputError(f"{folder}: the output folder is not empty. Choose a new one.")
+    else:
+        write_study(folder, study)

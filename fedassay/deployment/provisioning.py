@@ -1,0 +1,110 @@
+"""Keys, a pinned study and each node's configuration, for a deployment on one machine."""
+
+import datetime
+import errno
+import math
+import secrets
+import socket
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fedassay.federation.folders import KEY, LEDGER, Folders
+from fedassay.files import make_folder, write_bytes, write_study
+from fedassay.sections import LARGEST_EPSILON, Holding
+from fedassay.secure.identity import Identity, create_identity
+from fedassay.secure.ledger import Ledger
+from fedassay.study import Study, parse_study
+
+CERTIFICATE = "certificate.pem"
+_PORTS = range(20_000, 30_000)  # Below those that Linux hands to outgoing connections.
+
+
+def make_keys(folder: Path, days: float) -> Identity:
+    make_folder(folder, mode=0o700)
+    identity = create_identity(folder / KEY, lifetime=datetime.timedelta(days))
+    write_bytes(folder / CERTIFICATE, ssl.DER_cert_to_PEM_cert(identity.certificate).encode())
+    return identity
+
+
+def on_loopback(role: str) -> str:
+    while True:
+        try:
+            with socket.create_server(("127.0.0.1", port := secrets.choice(_PORTS))):
+                return f"127.0.0.1:{port}"
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+
+
+@dataclass(frozen=True)
+class Provision:
+    """What `provision` wrote, laid out like the results."""
+
+    results: Folders
+
+    @property
+    def homes(self) -> Folders:
+        return Folders(self.results.root / "rehearsal")
+
+    @property
+    def study(self) -> Path:
+        return self.homes.root / "study.toml"
+
+    @property
+    def dealer(self) -> Path:
+        return self.homes.root / "dealer"
+
+
+def provision(
+    study: Study, folders: Folders, address: Callable[[str], str] = on_loopback
+) -> Provision:
+    """Do for every role what its operator and steward would. `address` places a role by name."""
+    made, mpc = Provision(folders), study.validation.protection == "mpc"
+
+    def pinned(home: Path) -> dict[str, str]:
+        make_keys(home, days=365)
+        return {"certificate": (home / CERTIFICATE).read_text()}
+
+    def server(home: Path) -> dict[str, str]:
+        return {"address": address(home.name), **pinned(home)}
+
+    tables = study.public(defaults=False)
+    tables["coordinator"] = server(made.homes.coordinator)
+    tables["validator"] |= server(made.homes.validator)
+    for name, site in tables["sites"].items():
+        site |= pinned(made.homes.site(name))
+    if study.model.weights:
+        tables["model"]["weights"] = str(study.model.weights)
+    if mpc:
+        tables["dealers"] = {"rehearsal": server(made.dealer)}
+    deployed = parse_study(tables)
+    for number, party in enumerate(study.parties.values()):
+        folder, (epsilon, delta) = folders.parties(study)[number], study.cost(number)
+        data = party.model_dump(
+            mode="json", include=set(Holding.model_fields), exclude_defaults=True
+        )
+        policy: dict[str, Any] = {
+            "epsilon": min(epsilon, LARGEST_EPSILON),
+            "delta": delta,
+            "protections": [study.validation.protection],
+            "dealers": [str(made.dealer / CERTIFICATE)] * mpc,
+            "factories": [factory for factory in [study.model.factory] if factory],
+            "public_records": epsilon == math.inf,
+        }
+        config = {
+            "key": KEY,
+            "ledger": str(folder / LEDGER),
+            "data": {"device": study.device, **data},
+            "policy": policy,
+        }
+        write_bytes(made.homes.parties(study)[number] / "node.toml", tomli_w.dumps(config).encode())
+        Ledger(folder / LEDGER, create=True).approve(deployed.digest(), study.name, "a rehearsal")
+        write_study(folder, deployed)
+    write_study(folders.coordinator, deployed)
+    write_bytes(made.study, tomli_w.dumps(tables, multiline_strings=True).encode())
+    return made

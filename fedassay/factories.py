@@ -1,0 +1,99 @@
+"""Models from `[model] factory`. This is the only place where a study makes code run.
+
+A deployed node comes here only after its policy has allowed the name. The dealer, the reports and
+`verify` never do.
+"""
+
+import copy
+import fnmatch
+import functools
+import hashlib
+import importlib
+import inspect
+import itertools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from fedassay.errors import InputError
+from fedassay.sections import Model
+from fedassay.study import Study
+from fedassay.text import listing
+
+
+def own_model(study: Study, device: str = "cpu") -> nn.Module:
+    """The model in eval mode, taking flat rows. Copies share their tensors and nothing else."""
+    model = _built(study.model, study.inputs, study.outputs, study.image, device)
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
+
+
+@functools.lru_cache(maxsize=4)
+def _built(
+    settings: Model, inputs: int, outputs: int, image: tuple[int, ...] | None, device: str
+) -> nn.Module:
+    offered = {"inputs": image or inputs, "outputs": outputs}
+    if settings.code and str(settings.code) not in sys.path:
+        sys.path.append(str(settings.code))
+    try:
+        with torch.random.fork_rng(devices=[]):
+            make = _imported(settings.factory or "")
+            wanted = inspect.signature(make).parameters
+            torch.default_generator.manual_seed(0)  # Every party must get the same frozen weights.
+            model = make(**{name: value for name, value in offered.items() if name in wanted})
+    except Exception as error:
+        raise InputError(f"model.factory: {settings.factory} failed: {error!r}") from error
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"model.factory: returned a {type(model).__name__}, not a torch.nn.Module."
+        )
+    if settings.weights_sha256:
+        _load(model, settings.weights, settings.weights_sha256)
+    for pattern in settings.frozen:
+        _freeze(model, pattern)
+    if image:
+        model.register_forward_pre_hook(functools.partial(_as_images, image))
+    return model.eval().to(device)
+
+
+def _imported(name: str) -> Callable[..., object]:
+    module, _, function = name.partition(":")
+    found: Callable[..., object] = getattr(importlib.import_module(module), function)
+    return found
+
+
+def _as_images(shape: tuple[int, ...], _: nn.Module, given: tuple[Any, ...]) -> torch.Tensor:
+    return torch.unflatten(given[0], 1, shape)
+
+
+def _load(model: nn.Module, path: Path | None, sha256: str) -> None:
+    """The file may leave out some tensors, such as a new head's."""
+    try:
+        content = path.read_bytes() if path else b""
+        if hashlib.sha256(content).hexdigest() != sha256:
+            raise ValueError("it is not the file that the study pins")
+        unknown = model.load_state_dict(
+            safetensors.torch.load(content), strict=False
+        ).unexpected_keys
+    except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(
+            f"model.weights: {path} is not safetensors for this model: {cause}"
+        ) from None
+    if unknown:
+        raise InputError(f"model.weights: the model has no tensor named {listing(unknown, 5)}.")
+
+
+def _freeze(model: nn.Module, pattern: str) -> None:
+    named = dict(model.named_parameters())
+    chosen = {*fnmatch.filter(named, pattern), *fnmatch.filter(named, f"{pattern}.*")}
+    if not chosen:
+        layers = dict.fromkeys(name.partition(".")[0] for name in named)
+        raise InputError(f"model.frozen: nothing matches {pattern!r} among {listing(layers)}.")
+    for name in chosen:
+        named[name].requires_grad_(False)

@@ -1,0 +1,78 @@
+"""What the parties have signed besides their updates, as the coordinator keeps it."""
+
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedassay.arrays import Arrays
+from fedassay.errors import AlteredError
+from fedassay.federation.messages import Envelope
+from fedassay.files import read_json, write_json
+from fedassay.nodes.statements import Roster
+from fedassay.pins import der
+from fedassay.secure.chain import GENESIS
+from fedassay.study import Study
+
+NAME = "receipts.json"
+
+
+@dataclass
+class Receipts:
+    """By each party's title: its newest ledger `head`, and its replies by action."""
+
+    roster: Roster
+    signed: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, folder: Path, study: Study) -> "Receipts":
+        """Certificates that the study pins are taken from it, and a simulation's from the file."""
+        stored = read_json(folder / NAME)
+        if stored["study"] != study.digest():
+            raise AlteredError(f"{folder / NAME}: belongs to another study.")
+        certificates = [
+            der(party.certificate or stored["certificates"][title])
+            for title, party in study.parties.items()
+        ]
+        return cls(Roster.of(study, certificates), stored["signed"])
+
+    def save(self, folder: Path) -> None:
+        certificates = map(ssl.DER_cert_to_PEM_cert, self.roster.certificates)
+        by_title = dict(zip(self.roster.titles, certificates, strict=True))
+        content = {"study": self.roster.study, "certificates": by_title, "signed": self.signed}
+        write_json(folder / NAME, content)
+
+    def add_head(self, party: int, head: bytes, signature: bytes) -> None:
+        self.roster.require_signed(party, self.roster.head(party, head), signature, "A ledger head")
+        self._of(party)["head"] = {"hash": head.hex(), "signature": signature.hex()}
+
+    def head(self, party: int) -> bytes:
+        if not (stored := self._of(party).get("head")):
+            return GENESIS
+        self.add_head(
+            party, head := bytes.fromhex(stored["hash"]), bytes.fromhex(stored["signature"])
+        )
+        return head
+
+    def add_reply(self, party: int, action: str, reply: Envelope) -> None:
+        """Keep a reply whose arrays are all float64, which JSON holds exactly."""
+        arrays = {name: array.tolist() for name, array in reply.arrays.items()}
+        self._of(party)[action] = {"reply": arrays, "signature": reply.signature.hex()}
+
+    def has(self, party: int, action: str) -> bool:
+        return action in self._of(party)
+
+    def reply(self, party: int, action: str, request: Arrays) -> Arrays | None:
+        """The party's reply to `request`, with its signature checked, if it gave one."""
+        if not (stored := self._of(party).get(action)):
+            return None
+        arrays = {name: np.array(each, np.float64) for name, each in stored["reply"].items()}
+        statement = self.roster.reply(party, action, request, arrays)
+        signature = bytes.fromhex(stored["signature"])
+        self.roster.require_signed(party, statement, signature, f"The receipt for `{action}`")
+        return arrays
+
+    def _of(self, party: int) -> dict[str, Any]:
+        return self.signed.setdefault(self.roster.titles[party], {})

@@ -1,0 +1,88 @@
+"""A trajectory with its sites' signatures, and what makes one acceptable."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedassay.arrays import Array, Arrays, require_layout
+from fedassay.errors import AlteredError, ProtocolError
+from fedassay.nodes.statements import Roster
+from fedassay.secure.identity import SIGNATURE_BYTES
+from fedassay.secure.seating import seats_for_sample
+from fedassay.sizing import parameter_count
+from fedassay.study import Study
+from fedassay.valuation.trajectory import Trajectory, site_weights
+
+_NOISE_DEVIATIONS = 10  # A Gaussian vector's norm passes sqrt(size) + 10 once in 10^21 draws.
+
+
+def train_request(number: int, checkpoint: Array) -> Arrays:
+    return {"round": np.array(number), "checkpoint": checkpoint}
+
+
+@dataclass(frozen=True)
+class SignedRun:
+    """`signatures` is (rounds, sites, bytes). An absent site's signature and update are zero."""
+
+    trajectory: Trajectory
+    signatures: Array
+
+    @classmethod
+    def from_request(cls, study: Study, request: Arrays) -> "SignedRun":
+        size, grid = parameter_count(study), (study.training.rounds, len(study.sites))
+        layout = {
+            "start": (np.float32, (size,)),
+            "updates": (np.float32, (*grid, size)),
+            "signatures": (np.uint8, (*grid, SIGNATURE_BYTES)),
+        }
+        require_layout(request, layout, "The coordinator")
+        trajectory = Trajectory.replay(request["start"], request["updates"], site_weights(study))
+        return cls(trajectory, request["signatures"])
+
+    def as_request(self) -> Arrays:
+        start, updates = self.trajectory.checkpoints[0], self.trajectory.updates
+        return {"start": start, "updates": updates, "signatures": self.signatures}
+
+    @property
+    def present(self) -> Array:
+        """Whose update went into each round, (rounds, sites)."""
+        return np.asarray(self.signatures.any(axis=2))
+
+    def check(self, study: Study, roster: Roster) -> None:
+        """Each round had its quorum, and each site signed its update for that very checkpoint."""
+        for number, present in enumerate(self.present):
+            updates = self.trajectory.updates[number]
+            if present.sum() < study.quorum:
+                raise AlteredError(f"Round {number + 1} has fewer sites than the study requires.")
+            if updates[~present].any():
+                raise AlteredError(f"Round {number + 1} has an update that no site signed.")
+            request = train_request(number, self.trajectory.checkpoints[number])
+            for site in np.flatnonzero(present).tolist():
+                roster.require_signed(
+                    site,
+                    roster.reply(site, "train", request, {"update": updates[site]}),
+                    self.signatures[number, site].tobytes(),
+                    f"The update in round {number + 1}, from that round's checkpoint,",
+                )
+
+
+def require_possible(
+    study: Study, site: str, noise_multiplier: float, checkpoint: Array, update: Array
+) -> None:
+    """Reject an update longer than full batches of aligned gradients and the noise could make."""
+    training, declared = study.training, study.sites[site].records
+    steps, rate = training.local_steps, training.sample_rate
+    noise = noise_multiplier * math.sqrt(steps) * (math.sqrt(len(update)) + _NOISE_DEVIATIONS)
+    clips = steps * seats_for_sample(declared, rate) + noise
+    bound = training.learning_rate / (rate * declared) * training.clip * clips
+    bound += (1e-4 + steps * 2.0**-23) * bound + steps * 2.0**-23 * _norm(checkpoint)  # Rounding.
+    if not _norm(update) <= bound:
+        raise ProtocolError(
+            f"Site {site} sent an update of norm {_norm(update):.3g}, and DP-SGD could give at "
+            f"most {bound:.3g}."
+        )
+
+
+def _norm(vector: Array) -> float:
+    return float(np.linalg.norm(vector.astype(np.float64)))

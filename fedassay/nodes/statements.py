@@ -1,0 +1,43 @@
+"""What a party signs, and how anyone who has the study's certificates checks it.
+
+A reply's signature covers the study, the party, the action, the request and the reply. It so
+cannot be moved to another round, checkpoint, site or study.
+"""
+
+import json
+from dataclasses import dataclass
+
+from fedassay.arrays import Arrays, digest
+from fedassay.errors import AlteredError
+from fedassay.secure.identity import is_signed
+from fedassay.study import Study
+
+
+@dataclass(frozen=True)
+class Roster:
+    """The sites in the study's order and then the validator, with their certificates as DER."""
+
+    study: str
+    titles: tuple[str, ...]
+    certificates: tuple[bytes, ...]
+
+    @classmethod
+    def of(cls, study: Study, certificates: list[bytes]) -> "Roster":
+        return cls(study.digest(), tuple(study.parties), tuple(certificates))
+
+    def reply(self, party: int, action: str, request: Arrays, reply: Arrays) -> bytes:
+        return self._statement(party, action, _by_name(request), _by_name(reply))
+
+    def head(self, party: int, head: bytes) -> bytes:
+        return self._statement(party, "ledger head", head.hex())
+
+    def require_signed(self, party: int, statement: bytes, signature: bytes, what: str) -> None:
+        if not is_signed(self.certificates[party], statement, signature):
+            raise AlteredError(f"{what} does not carry the signature of {self.titles[party]}.")
+
+    def _statement(self, party: int, *content: object) -> bytes:
+        return json.dumps(["fedassay 1", self.study, self.titles[party], *content]).encode()
+
+
+def _by_name(arrays: Arrays) -> list[tuple[str, str]]:
+    return [(name, digest(arrays[name]).hex()) for name in sorted(arrays)]

@@ -1,0 +1,137 @@
+"""An append-only log in SQLite, in which each entry's hash covers all that came before.
+
+The newest hash is the head. Whoever holds a head can later tell whether the entries up to it were
+changed or dropped. Each entry has a secret salt, so a head says nothing about any of them.
+"""
+
+import datetime
+import hashlib
+import json
+import secrets
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedassay.errors import AlteredError, FedassayError, InputError
+
+FORMAT = 1
+GENESIS = bytes(32)
+_SCHEMA = (
+    """CREATE TABLE entries (
+        position INTEGER PRIMARY KEY, time TEXT NOT NULL, kind TEXT NOT NULL, run TEXT NOT NULL,
+        name TEXT NOT NULL, number INTEGER NOT NULL, content TEXT NOT NULL, salt TEXT NOT NULL,
+        answer BLOB, hash BLOB NOT NULL UNIQUE, UNIQUE (kind, run, name, number)) STRICT""",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    time: str
+    run: str
+    name: str
+    number: int
+    content: dict[str, Any]
+
+
+def _link(previous: bytes, fields: list[Any], answer: bytes | None) -> bytes:
+    attached = b"" if answer is None else hashlib.sha256(answer).digest()
+    return hashlib.sha256(previous + json.dumps(fields).encode() + attached).digest()
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The log inside one transaction. No two entries share a kind, run, name and number."""
+
+    database: sqlite3.Connection
+    path: Path
+
+    def head(self) -> bytes:
+        return self._last()[1]
+
+    def holds(self, head: bytes) -> bool:
+        """Whether `head` is, or once was, this log's."""
+        found = self.database.execute("SELECT 1 FROM entries WHERE hash = ?", (head,)).fetchone()
+        return head == GENESIS or found is not None
+
+    def append(
+        self,
+        kind: str,
+        run: str,
+        content: dict[str, Any],
+        *,
+        name: str = "",
+        number: int = 0,
+        answer: bytes | None = None,
+    ) -> None:
+        position, previous = self._last()
+        time = f"{datetime.datetime.now(datetime.UTC):%Y-%m-%d %H:%M:%S}"
+        salt = secrets.token_hex(16)
+        fields = [position + 1, time, kind, run, name, number, json.dumps(content), salt]
+        self.database.execute(
+            "INSERT INTO entries VALUES (?,?,?,?,?,?,?,?,?,?)",
+            (*fields, answer, _link(previous, fields, answer)),
+        )
+
+    def entries(self, kind: str, run: str | None = None) -> list[Entry]:
+        rows = self.database.execute(
+            "SELECT time, run, name, number, content FROM entries "
+            "WHERE kind = ? AND run = coalesce(?, run) ORDER BY position",
+            (kind, run),
+        )
+        return [Entry(*row[:4], json.loads(row[4])) for row in rows]  # type: ignore[call-arg]
+
+    def find(self, kind: str, run: str, name: str = "", number: int = 0) -> tuple[Any, Any]:
+        """An entry's content and answer, or None for both."""
+        row = self.database.execute(
+            "SELECT content, answer FROM entries WHERE (kind, run, name, number) = (?,?,?,?)",
+            (kind, run, name, number),
+        ).fetchone()
+        return (json.loads(row[0]), row[1]) if row else (None, None)
+
+    def verify(self) -> None:
+        previous = GENESIS
+        for *fields, answer, stored in self.database.execute("SELECT * FROM entries ORDER BY 1"):
+            try:
+                previous = _link(previous, fields, answer)
+            except TypeError:
+                previous = b""
+            if previous != stored:
+                raise AlteredError(
+                    f"{self.path}: the ledger was edited or damaged at or before entry {fields[0]}."
+                )
+
+    def _last(self) -> tuple[int, bytes]:
+        query = "SELECT position, hash FROM entries ORDER BY position DESC LIMIT 1"
+        position, head = self.database.execute(query).fetchone() or (0, GENESIS)
+        return position, head
+
+
+@contextmanager
+def transaction(path: Path, *, write: bool = False, create: bool = False) -> Iterator[Chain]:
+    """A consistent view. With `write`, the lock is held until the changes are on disk or undone.
+
+    Without `create`, a missing file is an error, so that a lost ledger never starts again at zero.
+    """
+    if create:
+        path.touch(mode=0o600)
+    address = f"{path.absolute().as_uri()}?mode=rw"
+    try:
+        with closing(sqlite3.connect(address, 60, isolation_level=None, uri=True)) as database:
+            database.execute("PRAGMA synchronous = EXTRA")
+            database.execute("BEGIN IMMEDIATE" if write or create else "BEGIN")
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if create and not database.execute("SELECT 1 FROM sqlite_master").fetchone():
+                for statement in _SCHEMA:
+                    database.execute(statement)
+            elif version != FORMAT:
+                raise InputError(
+                    f"{path}: has ledger format {version}, and this fedassay reads format {FORMAT}."
+                )
+            yield Chain(database, path)
+            database.execute("COMMIT")
+    except sqlite3.Error as error:
+        raise FedassayError(f"{path}: the ledger cannot be used ({error}).") from error

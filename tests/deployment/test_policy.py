@@ -1,0 +1,187 @@
+"""What a node decides before it connects to anyone."""
+
+import shutil
+import sys
+from types import SimpleNamespace
+
+import pytest
+from commands import invoke, run
+from support import changed, edit_toml, entries, provisioned, set_cell, study_file
+
+from fedassay import InputError, RefusedError, load_study
+from fedassay.deployment import coordinator, dealer, disclosure, party
+from fedassay.deployment.policy import admit, load_config
+from fedassay.deployment.provisioning import make_keys
+from fedassay.federation.messages import MESSAGE_TYPES
+from fedassay.federation.progress import quiet
+from fedassay.secure.ledger import Budget, Ledger, Reservation
+
+
+def node_of(made, home, out):
+    job = {"study": made.study, "config": home / "node.toml", "out": out}
+    return SimpleNamespace(made=made, home=home, job=job, **job)
+
+
+@pytest.fixture
+def big(study, tmp_path):
+    made = provisioned(changed(study, federation={"patience": 0.1}), tmp_path / "run")
+    return node_of(made, made.homes.site("big"), made.results.site("big"))
+
+
+def in_study(table, **keys):
+    return lambda node: edit_toml(node.study, lambda t: t.setdefault(table, {}).update(keys))
+
+
+def in_policy(**keys):
+    return lambda node: edit_toml(node.config, lambda tables: tables["policy"].update(keys))
+
+
+def with_new_ledger(node):
+    (node.out / "ledger.sqlite").unlink()
+    Ledger(node.out / "ledger.sqlite", create=True)
+
+
+def with_an_earlier_study(node):
+    earlier = Reservation("earlier", {}, Budget(0.01, 1e-9), seeded=False)
+    Ledger(node.out / "ledger.sqlite").reserve("earlier", earlier, Budget(1, 1))
+
+
+def with_a_new_key(node, days=1):
+    (node.home / "key.pem").unlink()
+    make_keys(node.home, days)
+
+
+def with_an_expired_key(node):
+    with_a_new_key(node, days=-0.01)
+    pin = str(node.home / "certificate.pem")
+    edit_toml(node.study, lambda tables: tables["sites"]["big"].update(certificate=pin))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (with_new_ledger, "is not approved"),
+        (in_study("training", clip=30.0), "differs from the approved"),
+        (in_study("coordinator", address="127.0.0.1:1"), "differs from the approved"),
+        (in_study("training", epsilon=float("inf")), "infinite epsilon"),
+        (in_study("validation", epsilon=float("inf")), "infinite epsilon"),
+        (in_study("model", factory="this:d"), "does not allow the model factory"),
+        (in_policy(protections=["noise"]), "accepts only noise"),
+        (in_policy(dealers=[]), "does not list dealer"),
+        (in_policy(epsilon=3.9), "past the budget"),
+        (in_policy(delta=1e-6), "past the budget"),
+        (with_an_earlier_study, "past the budget"),
+        (lambda node: (node.out / "ledger.sqlite").unlink(), "there is no ledger"),
+        (with_a_new_key, "does not pin"),
+        (with_an_expired_key, "and not now"),
+    ],
+)
+def test_a_node_refuses_and_releases_nothing(big, tmp_path, spoil, reason):
+    spoil(big)
+    with pytest.raises(RefusedError, match=reason):
+        party.run(big.job, tmp_path, quiet)
+    assert "this" not in sys.modules
+    assert not (big.out / "ledger.sqlite").exists() or not entries(big.out, "charge")
+
+
+def test_the_same_node_unspoiled_goes_on_to_dial_the_coordinator(big, tmp_path):
+    with pytest.raises(Exception, match="No contact with the coordinator"):
+        party.run(big.job, tmp_path, quiet)
+
+
+def test_a_refusal_is_exit_status_3_with_its_reason(big):
+    with_new_ledger(big)
+    done = run("node", big.study, "--config", big.config, "--out", big.out)
+    assert (done.returncode, "is not approved" in done.stderr) == (3, True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "rehearse --out o",
+        "node --out o --config c",
+        "dealer --key k",
+        "coordinator --key k --out o",
+    ],
+)
+def test_a_seed_is_refused(command):
+    done = invoke(*command.split(), "study.toml", "--seed", 0)
+    assert (done.exit_code, "refuses a seed" in done.stderr) == (3, True)
+
+
+def test_a_rehearsal_without_noise_is_refused(study, tmp_path):
+    edit_toml(study_file(study), lambda tables: tables["training"].update(epsilon=float("inf")))
+    assert invoke("rehearse", study_file(study), "--out", tmp_path / "run").exit_code == 3
+    assert not (tmp_path / "run").exists()
+
+
+def test_only_records_that_the_policy_calls_public_are_released_exactly(study, tmp_path):
+    made = provisioned(changed(study, validation={"protection": "public"}), tmp_path / "run")
+    node = node_of(made, made.homes.validator, made.results.validator)
+    assert "UNLIMITED" in invoke("approve", made.study, "--config", node.config).stdout
+    in_policy(public_records=False)(node)
+    with pytest.raises(RefusedError, match="public_records"):
+        party.run(node.job, tmp_path, quiet)
+
+
+@pytest.mark.parametrize("role", [coordinator, dealer])
+def test_a_server_starts_only_with_its_pinned_key(big, tmp_path, role):
+    job = {"study": big.study, "key": big.home / "key.pem", "out": tmp_path, "listen": None}
+    with pytest.raises(RefusedError, match="does not pin"):
+        role.run(job, tmp_path, quiet)
+
+
+def test_a_study_without_certificates_cannot_be_deployed(big, study, tmp_path):
+    with pytest.raises(InputError, match="needs a certificate for site big"):
+        party.run(big.job | {"study": study_file(study)}, tmp_path, quiet)
+
+
+def test_a_node_reads_the_file_in_its_own_configuration(big, study):
+    elsewhere = {"path": str(study.validator.path), "where": {"ward": "a"}}
+    edit_toml(big.study, lambda tables: tables["sites"]["big"].update(elsewhere))
+    admitted = admit(load_study(big.study), load_config(big.config))
+    admitted.require_approved()
+    assert (admitted.party.path, admitted.party.where) == (study.sites["big"].path, {})
+
+
+def test_the_steward_sees_what_will_leave_and_approves_by_the_hash(big, study):
+    with_new_ledger(big)
+    edit_toml(big.study, lambda tables: tables.update(description="\x1b[2Jhidden"))
+    approve, digest = ("approve", big.study, "--config", big.config), load_study(big.study).digest()
+    shown = invoke(*approve)
+    assert (shown.exit_code, "\x1b" in shown.stdout) == (3, False)
+    for fact in (digest, "epsilon 4", "4 model updates", "colludes", "240 rows", "validator judge"):
+        assert fact in shown.stdout
+    assert invoke(*approve, "--hash", "0" * 64).exit_code == 3
+    assert invoke(*approve, "--hash", "").exit_code == 2
+    assert not entries(big.out, "approval")
+    assert invoke(*approve, "--hash", digest).exit_code == 0
+    assert "not started" in invoke("budget", big.config).stdout
+    set_cell(study.sites["big"], 5, "age", "old")
+    assert "row 5" in invoke(*approve).stderr
+
+
+def test_the_disclosure_covers_every_kind_of_message(big):
+    configs = [big.config, big.made.homes.validator / "node.toml"]
+    admitted = [admit(load_study(big.study), load_config(path)) for path in configs]
+    listed = {x.action for each in admitted for x in disclosure.outgoing(each)}
+    assert listed == {*MESSAGE_TYPES, "each"}
+
+
+def test_a_key_and_a_ledger_are_never_replaced(big, tmp_path):
+    assert invoke("keys", tmp_path / "keys").exit_code == 0
+    key = (tmp_path / "keys" / "key.pem").read_bytes()
+    assert b"PRIVATE" not in (tmp_path / "keys" / "certificate.pem").read_bytes()
+    assert invoke("keys", tmp_path / "keys").exit_code == 2
+    assert (tmp_path / "keys" / "key.pem").read_bytes() == key
+    assert invoke("budget", big.config, "--create").exit_code == 2
+    assert entries(big.out, "approval")
+    shutil.rmtree(big.out)
+    assert "Left: epsilon 4 of 4" in invoke("budget", big.config, "--create").stdout
+
+
+def test_a_study_that_would_share_a_private_key_or_reuse_one_is_refused(big):
+    for pin, cause in (("key.pem", "private key"), ("certificate.pem", "same key")):
+        in_study("coordinator", certificate=str(big.home / pin))(big)
+        with pytest.raises(InputError, match=cause):
+            load_study(big.study)

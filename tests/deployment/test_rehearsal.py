@@ -1,0 +1,48 @@
+"""A whole deployment: the SuperLink behind nginx, a node for each party, and the dealer."""
+
+import json
+
+from commands import can_isolate, invoke, run, run_on_loopback_alone
+from scipy.stats import spearmanr
+from support import all_records, entries, metrics, study_file
+
+import fedassay
+from fedassay.federation.in_process import run_in_process
+
+
+def test_a_rehearsal_gives_the_usual_results_and_touches_only_loopback(study, tmp_path, survivors):
+    path, out = study_file(study), tmp_path / "run"
+    # So many declared rows make several blocks, for which that site starts its Ray.
+    text = path.read_text().replace("records = 260", "records = 9000")
+    path.write_text(text.replace("[training]", "[training]\nepsilon = 50.0\nsample_rate = 1"))
+    if can_isolate():
+        done, calls = run_on_loopback_alone("rehearse", path, "--out", out)
+        assert "sockets/raylet" in calls
+    else:
+        done = run("rehearse", path, "--out", out)
+    assert done.returncode == 0, done.stderr
+    assert not survivors()
+
+    result, simulated = (
+        fedassay.Result(out),
+        run_in_process(fedassay.load_study(path), tmp_path / "s"),
+    )
+    assert result.summary["private"]
+    assert 45 < result.summary["sites"]["big"]["epsilon"] <= 50
+    assert metrics(result)["auc"] > 0.8
+    assert spearmanr(all_records(result).value, all_records(simulated).value).statistic > 0.9
+    assert len(list(out.rglob("report.html"))) == 4
+    assert entries(out / "sites" / "big", "charge") == [("update", n) for n in range(4)]
+    receipts = json.loads((out / "coordinator" / "receipts.json").read_text())["signed"]
+    assert all({"head", "finish"} <= each.keys() for each in receipts.values())
+    holders = {
+        x.parent.name for x in out.rglob("*") if x.is_file() and b"PATIENT-big" in x.read_bytes()
+    }
+    assert holders == {"big"}
+
+    verified = invoke("verify", out)
+    assert (verified.exit_code, verified.stdout.count("The ledger of")) == (0, 3)
+    assert "pinned certificates" in verified.stdout
+    assert "4 of 4" in invoke("budget", out / "rehearsal" / "sites" / "big" / "node.toml").stdout
+    again = invoke("rehearse", path, "--out", out)
+    assert (again.exit_code, "not empty" in again.stderr) == (2, True)
