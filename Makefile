@@ -24,7 +24,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/commands.py $(STUDY)
 	$(BIN)/python benchmarks/ratios.py
 	$(BIN)/python benchmarks/jobs.py
-	$(BIN)/python benchmarks/deployment.py $(STUDY)
+	$(BIN)/python benchmarks/rehearsal.py $(STUDY)
 
 constraints: $(READY)
 	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
