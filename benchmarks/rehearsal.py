@@ -68,6 +68,7 @@ def stock_party(context):
         in_process,
         {},
     )
+    Site.join = lambda site: site.node.join()  # Only rounds are timed, so no endpoint is up.
     return Validator(node) if own.validates else Site(node, None)
 
 
@@ -136,9 +137,7 @@ def main(scratch):
     with (scratch / "stock.log").open("w") as log:
         supervise(Path(__file__).stem, {"out": stock.root}, log=log)
     ours, theirs = round_seconds(rehearsed.out), round_seconds(stock.root)
-    print(
-        f"  a round: {ours:.1f} s, and {theirs:.1f} s with stock SuperNodes ({theirs / ours:.1f} times)"
-    )
+    print(f"  a round: {ours:.1f} s; stock SuperNodes: {theirs:.1f} s ({theirs / ours:.1f} times)")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from fedassay.errors import FedassayError
+from fedassay.text import printable
 
 StudyPath = Annotated[Path, typer.Argument(metavar="STUDY", help="The study file, in TOML.")]
 Out = Annotated[
@@ -32,7 +33,10 @@ def exit_statuses() -> Iterator[None]:
         yield
     except (FedassayError, OSError) as error:
         status = getattr(error, "exit_status", 1)
-        print(f"{'Refused' if status == 3 else 'Error'}: {error}", file=sys.stderr)
+        print(
+            f"{'Refused' if status == 3 else 'Error'}: {printable(str(error), most=None)}",
+            file=sys.stderr,
+        )
         raise typer.Exit(status) from None
     except KeyboardInterrupt:
         print(

@@ -155,7 +155,8 @@ def verify(
     """Check ledgers and signatures, and recompute every checkpoint."""
     with exit_statuses():
         from fedassay.federation import verification
+        from fedassay.text import printable
 
         for finding in verification.verify(path, ledger or ()):
-            print(finding)
+            print(printable(finding, most=None))
         print("Verified.")

@@ -33,6 +33,7 @@ def run(job: dict[str, Any], scratch: Path, progress: Progress) -> None:
         der(study.validator.certificate),
         sites,
         largest=largest_operand(study),
+        study=study.digest(),
         address=address,
         patience=study.federation.frame_timeout,
     ):

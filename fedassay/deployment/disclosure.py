@@ -13,6 +13,7 @@ from fedassay.sizing import direction_shape, parameter_count
 from fedassay.text import listing
 
 _FREE = "none: public"
+_EVERYONE = f"{network.COORDINATOR}, and through it all parties"
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,15 @@ def outgoing(admission: Admission) -> list[Outgoing]:
     return [
         Outgoing(
             "join",
-            "Its number and its model's hash, once its file has passed the checks",
+            "Its number in the study, once its file has passed the checks",
             hub,
             _FREE,
         ),
         *own,
-        *(Outgoing("score", "A session name and declared sizes", x.name, _FREE) for x in dealers),
+        *(
+            Outgoing("score", "The study's hash, a session name and declared sizes", x.name, _FREE)
+            for x in dealers
+        ),
         Outgoing("spent", "The epsilon that it has spent in this run", hub, _FREE),
         Outgoing("finish", "An empty reply, when the run ends", hub, _FREE),
         Outgoing("each", "Signatures, its ledger's salted head, and heartbeats", hub, _FREE),
@@ -53,10 +57,10 @@ def _from_site(admission: Admission) -> list[Outgoing]:
             "train",
             f"{training.rounds} model updates of {parameter_count(study):,} numbers, each from "
             f"{training.local_steps} DP-SGD steps",
-            f"{network.COORDINATOR}, and through it all parties",
+            _EVERYONE,
             f"epsilon {training.epsilon:g} and delta {training.delta:g} in all",
         ),
-        Outgoing("score", "The hash of the checkpoints that it was shown", validator, _FREE),
+        Outgoing("score", "The hashes of the study and the checkpoints", validator, _FREE),
         Outgoing("score", "An empty reply: its values stay here", network.COORDINATOR, _FREE),
     ]
     if dealer := study.dealer_of(list(study.sites)[admission.number]):
@@ -79,7 +83,7 @@ def _from_validator(admission: Admission) -> list[Outgoing]:
         Outgoing(
             "validate",
             f"Each site's {kind} value, in all and by round",
-            network.COORDINATOR,
+            _EVERYONE,
             cost("site_values"),
         ),
         Outgoing(
@@ -91,7 +95,7 @@ def _from_validator(admission: Admission) -> list[Outgoing]:
         Outgoing(
             "validate",
             f"Error bars, which show its {kind} record count and clips",
-            f"{network.COORDINATOR} and each site",
+            _EVERYONE,
             cost("count", "direction_clip", "site_clip"),
         ),
     ]

@@ -2,12 +2,13 @@
 
 import logging
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedassay.deployment import network
 from fedassay.deployment.policy import Admission, admit, load_config
-from fedassay.errors import FedassayError, InputError
+from fedassay.errors import FedassayError, InputError, UnreachableError
 from fedassay.federation.capacity import require_hardware
 from fedassay.federation.progress import Progress
 from fedassay.files import locked, read_json, write_json
@@ -73,10 +74,13 @@ def _take_part(admission: Admission, listen: str | None, folder: Path, scratch: 
             largest=request_bytes(study),
             patience=study.federation.patience,
         )
+        report = partial(_write_report, folder, admission.validates)
         try:
-            link.serve(client_app(lambda _: party))
-        finally:
-            finished = _write_report(folder, admission.validates)
+            link.serve(client_app(lambda _: party), report)
+        except UnreachableError:
+            if not report():
+                raise
+        finished = report()
     if not finished:
         raise FedassayError(
             "The run ended before this party got its results. To get them, start this node again "
@@ -87,6 +91,8 @@ def _take_part(admission: Admission, listen: str | None, folder: Path, scratch: 
 def _write_report(folder: Path, validates: bool) -> bool:
     if not (folder / ("metrics.json" if validates else "summary.json")).exists():
         return False
+    if (folder / "report.html").exists():
+        return True
     from fedassay.report.pages import site_page, validator_page
 
     (validator_page if validates else site_page)(folder)

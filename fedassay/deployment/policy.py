@@ -14,7 +14,7 @@ from fedassay.federation.capacity import require_fit_model
 from fedassay.pins import Address, Certificate, der, locate
 from fedassay.sections import Delta, Finite, Holding, Name, Party, Section
 from fedassay.secure.identity import Identity, fingerprint, load_identity
-from fedassay.secure.ledger import Budget, Ledger, require_room
+from fedassay.secure.ledger import Budget, Ledger
 from fedassay.study import Study
 from fedassay.text import listing
 
@@ -120,8 +120,7 @@ def admit(study: Study, config: Config) -> Admission:
             )
         lifetime = Budget(math.inf, math.inf)
     ledger = open_ledger(config)
-    if study.digest() not in (held := ledger.reservations()):
-        require_room([*(each.budget for each in held.values()), cost], lifetime)
+    ledger.require_room(study.digest(), cost, lifetime)
     party = study.parties[title].model_copy(update=dict(config.data))
     # The device is the node's own choice, and a factory must be installed, not lie by the study.
     installed = study.model.model_copy(update={"code": None})

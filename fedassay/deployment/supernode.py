@@ -9,7 +9,7 @@ import logging
 import ssl
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -84,7 +84,7 @@ class SuperNode:
         self._runs: set[int] = set()
         self._ending: Message | None = None
 
-    def serve(self, app: ClientApp) -> None:
+    def serve(self, app: ClientApp, after_each: Callable[[], object] = lambda: None) -> None:
         """Answer the coordinator until it ends the run, or this party refuses or fails."""
         contact, failures = time.monotonic(), 0
         with self._client, self._heartbeats():
@@ -93,6 +93,7 @@ class SuperNode:
                     node, began = self._activate(), time.monotonic()
                     while self._ending is None:
                         if self._answer_one(app, node):
+                            after_each()
                             began = time.monotonic()
                         else:
                             time.sleep(min(2.0, 0.2 + (time.monotonic() - began) / 10))

@@ -23,7 +23,6 @@ from fedassay.federation.messages import (
 from fedassay.nodes.releases import reply_layout
 from fedassay.nodes.site import Site
 from fedassay.nodes.validator import Validator
-from fedassay.valuation.models import fixed_digest
 
 Locate = Callable[[Context], Site | Validator]
 
@@ -40,7 +39,7 @@ def client_app(locate: Locate) -> ClientApp:
 def _handle(locate: Locate, action: str, message: Message, context: Context) -> Message:
     party = locate(context)
     try:
-        return Message(pack(_answer(party, action, message), party.node.run), reply_to=message)
+        return Message(pack(_answer(party, action, message), party.node.roster), reply_to=message)
     except RefusedError as refusal:
         return Message(Error(REFUSED, str(refusal)), reply_to=message)
     except Exception as error:
@@ -55,12 +54,11 @@ def _handle(locate: Locate, action: str, message: Message, context: Context) -> 
 
 def _answer(party: Site | Validator, action: str, message: Message) -> Envelope:
     node, roster = party.node, party.node.roster
-    request = unpack(message, node.run, "The coordinator")
+    request = unpack(message, roster, "The coordinator")
     if not node.gate.ledger.holds(request.head):
         raise RefusedError(
             "The ledger lacks entries that this party has signed. It may be an old backup."
         )
-    party.join()
     reply = _act(party, action, request.arrays)
     require_layout(reply, reply_layout(action, node.study), node.title)
     head = node.gate.ledger.head()
@@ -75,8 +73,8 @@ def _answer(party: Site | Validator, action: str, message: Message) -> Envelope:
 def _act(party: Site | Validator, action: str, request: Arrays) -> Arrays:
     match party, action:
         case _, "join" if not request:
-            model = np.frombuffer(fixed_digest(party.node.model), np.uint8)
-            return {"party": np.array(party.node.number), "model": model}
+            party.join()
+            return {"party": np.array(party.node.number)}
         case _, "spent" if not request:
             epsilon = party.node.gate.spent().epsilon
             return {"epsilon": np.array(epsilon if math.isfinite(epsilon) else -1.0)}

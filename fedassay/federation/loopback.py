@@ -55,6 +55,7 @@ def federation(
                 roster.certificates[-1],
                 dict(zip(study.sites, roster.certificates, strict=False)),
                 largest=largest_operand(study),
+                study=roster.study,
             )
             dealers = dict.fromkeys(study.sites, stack.enter_context(dealer))
         *sites, validator = (

@@ -6,6 +6,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fedassay.arrays import Arrays
 from fedassay.errors import RefusedError
+from fedassay.nodes.statements import Roster
 
 MESSAGE_TYPES = {
     "join": "query.join",
@@ -31,17 +32,17 @@ class Envelope:
     head_signature: bytes = b""
 
 
-def pack(envelope: Envelope, study: str) -> RecordDict:
-    """`study` is the study's digest, which both ends check on every message."""
-    header = {**vars(envelope), "study": study}
+def pack(envelope: Envelope, roster: Roster) -> RecordDict:
+    """Every message names its study and its model by their hashes, which both ends check."""
+    header = {**vars(envelope), "study": roster.study, "model": roster.model}
     arrays = ArrayRecord({name: Array(array) for name, array in header.pop("arrays").items()})
     return RecordDict({"arrays": arrays, "header": ConfigRecord(header)})
 
 
-def unpack(message: Message, study: str, sender: str) -> Envelope:
+def unpack(message: Message, roster: Roster, sender: str) -> Envelope:
     try:
         header = dict(message.content.config_records["header"])
-        same_study = header.pop("study") == study
+        study, model = header.pop("study"), header.pop("model")
         arrays = {
             name: array.numpy() for name, array in message.content.array_records["arrays"].items()
         }
@@ -51,6 +52,11 @@ def unpack(message: Message, study: str, sender: str) -> Envelope:
             raise ValueError
     except (KeyError, TypeError, ValueError, EOFError, MemoryError):
         raise RefusedError(f"{sender} sent a message with other fields than agreed.") from None
-    if not same_study:
+    if study != roster.study:
         raise RefusedError(f"{sender} is running a different study.")
+    if model != roster.model:
+        raise RefusedError(
+            f"{sender} has a model with other layers or frozen weights. Install the same version "
+            "of its factory everywhere."
+        )
     return envelope

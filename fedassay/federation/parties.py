@@ -14,6 +14,7 @@ from fedassay.errors import FedassayError, ProtocolError, RefusedError
 from fedassay.federation.messages import MESSAGE_TYPES, REFUSED, RETRY, Envelope, pack, unpack
 from fedassay.federation.receipts import Receipts
 from fedassay.nodes.releases import reply_layout
+from fedassay.nodes.statements import Roster
 from fedassay.secure.chain import GENESIS
 from fedassay.study import Study
 from fedassay.text import listing, printable
@@ -32,7 +33,7 @@ class Courier(Protocol):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]: ...
 
 
-def discover(grid: Courier, study: Study) -> list[int]:
+def discover(grid: Courier, study: Study, roster: Roster) -> list[int]:
     """Each party's node in a simulation, where Flower numbers them at random."""
     deadline = time.monotonic() + _REGISTRATION_SECONDS
     while len(nodes := list(grid.get_node_ids())) < len(study.parties):
@@ -40,22 +41,22 @@ def discover(grid: Courier, study: Study) -> list[int]:
             raise ProtocolError(f"Only {len(nodes)} of the study's parties connected.")
         time.sleep(0.02)
     greeting, numbers = Envelope({}, GENESIS), dict[int, int]()
-    messages = [Message(pack(greeting, study.digest()), x, MESSAGE_TYPES["join"]) for x in nodes]
+    messages = [Message(pack(greeting, roster), x, MESSAGE_TYPES["join"]) for x in nodes]
     waiting = dict(zip(grid.push_messages(messages), nodes, strict=True))
     while waiting:
         for reply in grid.pull_messages(list(waiting)):
             node = waiting.pop(reply.metadata.reply_to_message_id)
-            numbers[node] = int(_opened(reply, study, "join", "A party").arrays["party"])
+            numbers[node] = int(_opened(reply, study, roster, "join", "A party").arrays["party"])
         time.sleep(0.02 * bool(waiting))
     return sorted(nodes, key=numbers.__getitem__)
 
 
-def _opened(reply: Message, study: Study, action: str, title: str) -> Envelope:
+def _opened(reply: Message, study: Study, roster: Roster, action: str, title: str) -> Envelope:
     if reply.has_error() and reply.error.code == REFUSED:
         raise RefusedError(f"{title} refused to {action}. {printable(reply.error.reason)}")
     if reply.has_error():
         raise FedassayError(f"{title} failed to {action}. {printable(reply.error.reason)}")
-    envelope = unpack(reply, study.digest(), title)
+    envelope = unpack(reply, roster, title)
     require_layout(envelope.arrays, reply_layout(action, study), title)
     return envelope
 
@@ -68,6 +69,8 @@ class _Step:
     """Who has yet to answer, and the earliest time to ask each."""
     began: float = field(default_factory=time.monotonic)
     notice: float = _NOTICE_SECONDS
+    last_answer: float = 0.0
+    enough_since: float = math.inf
 
     @property
     def elapsed(self) -> float:
@@ -115,11 +118,13 @@ class Parties:
                     _log.warning("%s Going on without it.", error)
                     self.missed.add(party)
                     continue
-                answered += 1
+                answered, step.last_answer = answered + 1, step.elapsed
                 self.missed.discard(party)
                 yield party, envelope
-            if answered >= needed and all(self._missing(step, x, online) for x in step.waiting):
-                break
+            if answered >= needed:
+                step.enough_since = min(step.enough_since, step.elapsed)
+                if all(self._missing(step, party, online) for party in step.waiting):
+                    break
             self._wait(step)
         if (newly := step.waiting.keys() - self.missed) and action != "finish":
             _log.warning("Going on without %s, which did not answer.", self._names(newly))
@@ -134,7 +139,7 @@ class Parties:
         ]
         messages = [
             Message(
-                pack(Envelope(step.request, self.receipts.head(party)), self.receipts.roster.study),
+                pack(Envelope(step.request, self.receipts.head(party)), self.receipts.roster),
                 self.nodes[party],
                 MESSAGE_TYPES[step.action],
                 ttl=max(DEFAULT_TTL, self.study.federation.patience),
@@ -162,7 +167,7 @@ class Parties:
     def _accepted(self, step: _Step, party: int, reply: Message) -> Envelope:
         roster = self.receipts.roster
         title = roster.titles[party][0].upper() + roster.titles[party][1:]
-        envelope = _opened(reply, self.study, step.action, title)
+        envelope = _opened(reply, self.study, roster, step.action, title)
         statement = roster.reply(party, step.action, step.request, envelope.arrays)
         roster.require_signed(party, statement, envelope.signature, f"A reply to `{step.action}`")
         self.receipts.add_head(party, envelope.head, envelope.head_signature)
@@ -175,11 +180,12 @@ class Parties:
         if step.action == "finish" and step.elapsed > _FINISH_SECONDS:
             return True
         working = step.action == "score" and party in self._sent
-        return not working and step.elapsed > self.study.federation.timeout
+        rules = self.study.federation
+        return step.elapsed - step.enough_since > (rules.patience if working else rules.timeout)
 
     def _wait(self, step: _Step) -> None:
         patience = self.study.federation.patience if self.deployed else math.inf
-        if step.elapsed > patience:
+        if step.elapsed - step.last_answer > patience and step.enough_since == math.inf:
             raise ProtocolError(
                 f"No answer to `{step.action}` from {self._names(step.waiting)} in {patience:g} s. "
                 "Start the coordinator again to continue the run."

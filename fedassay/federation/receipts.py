@@ -27,21 +27,28 @@ class Receipts:
     signed: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, folder: Path, study: Study) -> "Receipts":
+    def load(cls, folder: Path, study: Study, model: str | None = None) -> "Receipts":
         """Certificates that the study pins are taken from it, and a simulation's from the file."""
         stored = read_json(folder / NAME)
         if stored["study"] != study.digest():
             raise AlteredError(f"{folder / NAME}: belongs to another study.")
+        if model not in (None, stored["model"]):
+            raise AlteredError(f"{folder}: the model's factory has changed since this run began.")
         certificates = [
             der(party.certificate or stored["certificates"][title])
             for title, party in study.parties.items()
         ]
-        return cls(Roster.of(study, certificates), stored["signed"])
+        return cls(Roster.of(study, certificates, stored["model"]), stored["signed"])
 
     def save(self, folder: Path) -> None:
         certificates = map(ssl.DER_cert_to_PEM_cert, self.roster.certificates)
         by_title = dict(zip(self.roster.titles, certificates, strict=True))
-        content = {"study": self.roster.study, "certificates": by_title, "signed": self.signed}
+        content = {
+            "study": self.roster.study,
+            "model": self.roster.model,
+            "certificates": by_title,
+            "signed": self.signed,
+        }
         write_json(folder / NAME, content)
 
     def add_head(self, party: int, head: bytes, signature: bytes) -> None:

@@ -15,7 +15,6 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedassay.arrays import Array, Arrays
-from fedassay.errors import ProtocolError
 from fedassay.federation import outcome, receipts
 from fedassay.federation.parties import Courier, Parties, discover
 from fedassay.federation.progress import Progress
@@ -27,7 +26,7 @@ from fedassay.nodes.statements import Roster
 from fedassay.secure.identity import SIGNATURE_BYTES
 from fedassay.secure.randomness import stream
 from fedassay.study import Study
-from fedassay.valuation.models import build_model, first_checkpoint, fixed_digest
+from fedassay.valuation.models import first_checkpoint
 from fedassay.valuation.trajectory import advance, site_weights
 
 
@@ -55,8 +54,14 @@ class Coordinator:
         """Run the main job, or what is left of it, and write the results to the folder."""
         study = self.study
         resumed = (self.folder / receipts.NAME).exists()
-        kept = Receipts.load(self.folder, study) if resumed else Receipts(self.roster)
-        parties = Parties(grid, study, kept, self.nodes or discover(grid, study), bool(self.nodes))
+        kept = (
+            Receipts.load(self.folder, study, self.roster.model)
+            if resumed
+            else Receipts(self.roster)
+        )
+        parties = Parties(
+            grid, study, kept, self.nodes or discover(grid, study, self.roster), bool(self.nodes)
+        )
         self._value(parties, self._train(parties))
         if parties.deployed:
             everyone = range(len(study.parties))
@@ -82,7 +87,7 @@ class Coordinator:
         if parties.deployed and len(checkpoints) <= rounds:
             # No site pays for a round until the validator and a quorum have agreed to the run.
             self.progress("Waiting for the parties", 0, 1)
-            join = partial(parties.ask, "join", {}, check=self._require_same_model)
+            join = partial(parties.ask, "join", {})
             list(join([len(study.sites)], needed=1))
             list(join(range(len(study.sites)), needed=study.quorum))
         for number in range(len(checkpoints) - 1, rounds):
@@ -102,13 +107,6 @@ class Coordinator:
             stored.add(checkpoint, updates, signatures)
         self.progress("Training", rounds, rounds)
         return stored.load()
-
-    def _require_same_model(self, party: int, reply: Arrays) -> None:
-        if reply["model"].tobytes() != fixed_digest(build_model(self.study)):
-            raise ProtocolError(
-                f"The model of {self.roster.titles[party]} has other layers or frozen weights than "
-                "the coordinator's. Install the same code, and pin the weights with `weights`."
-            )
 
     def _value(self, parties: Parties, run: SignedRun) -> None:
         study, kept, count = self.study, parties.receipts, len(self.study.sites)

@@ -16,7 +16,7 @@ from fedassay.files import read_json, write_bytes, write_json
 from fedassay.nodes.signed_run import SignedRun
 from fedassay.secure.identity import SIGNATURE_BYTES
 from fedassay.study import Study
-from fedassay.valuation.models import build_model, trainable
+from fedassay.valuation.models import build_model, tied, trainable
 from fedassay.valuation.trajectory import Trajectory, site_weights
 
 
@@ -31,11 +31,12 @@ class TrajectoryFolder:
 
     def begin(self, study: Study, start: Array) -> None:
         self.path.mkdir(exist_ok=True)
-        parameters = trainable(build_model(study))
+        parameters = trainable(model := build_model(study))
         manifest = {
             "study": study.digest(),
             "sites": dict(zip(study.sites, site_weights(study).tolist(), strict=True)),
             "parameters": {name: list(each.shape) for name, each in parameters.items()},
+            "tied": tied(model),
             "sha256": [self._write(0, {"checkpoint": start})],
         }
         write_json(self._manifest, manifest)

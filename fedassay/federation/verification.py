@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
+import safetensors.torch
 
+from fedassay.arrays import Array
 from fedassay.errors import AlteredError, InputError
 from fedassay.federation import outcome, receipts
 from fedassay.federation.folders import LEDGER, Folders
@@ -17,11 +18,12 @@ from fedassay.federation.receipts import Receipts
 from fedassay.federation.results import read_table
 from fedassay.federation.trajectory_files import TrajectoryFolder
 from fedassay.files import read_json, read_study
-from fedassay.nodes.releases import site_plan
+from fedassay.nodes.releases import site_plan, validator_plan
 from fedassay.nodes.signed_run import SignedRun, require_possible
 from fedassay.secure.chain import GENESIS
-from fedassay.secure.ledger import Ledger
+from fedassay.secure.ledger import Allowance, Ledger, plan_cost
 from fedassay.study import Study
+from fedassay.valuation.models import fixed_digest
 from fedassay.valuation.trajectory import site_weights
 
 _MALFORMED = (KeyError, TypeError, ValueError, IndexError, AttributeError)
@@ -55,7 +57,7 @@ def _verify_run(folders: Folders, folder: Path, ledgers: Sequence[Path]) -> Iter
     study = read_study(folder)
     kept = Receipts.load(folder, study)
     pinned = "its pinned certificates" if study.coordinator else "a simulation's own keys"
-    yield f"Study {study.name}, with hash {study.digest()} and {pinned}."
+    yield f"Hash {study.digest()}, with {pinned}: study {study.name}."
     run = TrajectoryFolder(folder / "trajectory").load()
     _check_trajectory(study, kept, run)
     yield (
@@ -64,7 +66,11 @@ def _verify_run(folders: Folders, folder: Path, ledgers: Sequence[Path]) -> Iter
     )
     if (folder / "summary.json").exists():
         _check_results(folder, study, kept, run)
-        yield "The model, site values and epsilons follow from signed releases."
+        yield "The model, sites.csv and summary.json follow from signed releases."
+    elif any(
+        (folder / name).exists() for name in ("sites.csv", "model.safetensors", "report.html")
+    ):
+        raise AlteredError(f"{folder}: has results, but no summary.json to check them by.")
     else:
         yield "The run is not finished, so it has no results to check."
     heads = [kept.head(party) for party in range(len(study.parties))]
@@ -74,9 +80,9 @@ def _verify_run(folders: Folders, folder: Path, ledgers: Sequence[Path]) -> Iter
         if signed and head == GENESIS:
             raise AlteredError(f"The receipts lack the ledger head that {title} signed.")
         if home.is_dir() and head != GENESIS:
-            yield _check_ledger(home / LEDGER, {title: head})
+            yield _check_ledger(home / LEDGER, study, {title: head})
     for path in ledgers:
-        yield _check_ledger(path, dict(zip(study.parties, heads, strict=True)))
+        yield _check_ledger(path, study, dict(zip(study.parties, heads, strict=True)))
 
 
 def _check_trajectory(study: Study, kept: Receipts, run: SignedRun) -> None:
@@ -91,13 +97,32 @@ def _check_trajectory(study: Study, kept: Receipts, run: SignedRun) -> None:
         require_possible(study, names[site], multiplier, stored.checkpoints[number], update)
 
 
+def _check_model(folder: Path, kept: Receipts, checkpoint: Array) -> None:
+    """Every update's signature covers the names and frozen values, so no factory need run."""
+    manifest = read_json(folder / "trajectory" / "manifest.json")
+    names, ties = list(manifest["parameters"]), manifest["tied"]
+    state = safetensors.torch.load_file(path := folder / "model.safetensors")
+    if not (
+        fixed_digest(state, names, ties) == kept.roster.model
+        and np.array_equal(np.concatenate([state[name] for name in names], axis=None), checkpoint)
+        and all(state[name].equal(state[first]) for name, first in ties.items())
+    ):
+        raise AlteredError(f"{path}: is not the last checkpoint.")
+
+
+def _check_epsilons(study: Study, kept: Receipts, run: SignedRun) -> None:
+    """A party's signed figure could be one from before its releases."""
+    step = site_plan(study)["update"].cost
+    plans = [{"update": Allowance(step, int(rounds))} for rounds in run.present.sum(axis=0)]
+    for party, plan in enumerate([*plans, validator_plan(study)]):
+        least = plan_cost(plan, study.cost(party)[1]).epsilon
+        if (signed := kept.reply(party, "spent", {})) and 0 <= signed["epsilon"] < 0.999 * least:
+            raise AlteredError(f"The epsilon of {kept.roster.titles[party]} leaves out releases.")
+
+
 def _check_results(folder: Path, study: Study, kept: Receipts, run: SignedRun) -> None:
-    # The manifest names the parameters, so that checking a study never runs its factory.
-    names = read_json(folder / "trajectory" / "manifest.json")["parameters"]
-    with safetensors.safe_open(folder / "model.safetensors", "numpy") as model:
-        weights = np.concatenate([model.get_tensor(name) for name in names], axis=None)
-    if not np.array_equal(weights, run.trajectory.checkpoints[-1]):
-        raise AlteredError(f"{folder / 'model.safetensors'}: is not the last checkpoint.")
+    _check_model(folder, kept, run.trajectory.checkpoints[-1])
+    _check_epsilons(study, kept, run)
     # Only a simulation can have had a seed, and nobody signs whether it did.
     seed = None if study.coordinator else read_json(folder / "run.json")["seed"]
     with tempfile.TemporaryDirectory() as scratch:
@@ -123,11 +148,16 @@ def _agrees(stored: Any, expected: Any) -> bool:
     return bool(stored == expected)
 
 
-def _check_ledger(path: Path, heads: dict[str, bytes]) -> str:
+def _check_ledger(path: Path, study: Study, heads: dict[str, bytes]) -> str:
     if not path.is_file():
         raise AlteredError(f"{path}: the ledger is missing.")
     ledger = Ledger(path)
     ledger.audit()
+    if (
+        study.digest() not in {*ledger.approvals(), *ledger.reservations()}
+        and ledger.head() != GENESIS
+    ):
+        raise AlteredError(f"{path}: the ledger knows nothing of this study.")
     for title, head in heads.items():
         if head != GENESIS and ledger.holds(head):
             return f"The ledger of {title} is whole up to its signed head, and within its plans."

@@ -30,6 +30,7 @@ def dealer_endpoint(
     sites: Mapping[str, bytes | None],
     *,
     largest: int,
+    study: str = "",
     address: tuple[str, int] = LOOPBACK,
     patience: float = FRAME_SECONDS,
 ) -> AbstractContextManager[Endpoint]:
@@ -37,7 +38,7 @@ def dealer_endpoint(
 
     `sites` is in the study's order, with None for those that have another dealer.
     """
-    dealer, numbers = Dealer(largest), {name: number for number, name in enumerate(sites)}
+    dealer, numbers = Dealer(largest, study), {name: number for number, name in enumerate(sites)}
     peers = {pin: name for name, pin in {**sites, _VALIDATOR: validator}.items() if pin}
     return listen(
         "the dealer",

@@ -26,7 +26,7 @@ from fedassay.nodes.operands import Operands
 from fedassay.nodes.workers import BLOCK_NUMBERS, block_sizes, cut
 from fedassay.secure import products
 from fedassay.secure.channel import Channel, Endpoint, dial
-from fedassay.secure.masks import SITE, VALIDATOR
+from fedassay.secure.masks import GREETING, SITE, VALIDATOR
 from fedassay.sizing import direction_shape, parameter_count
 from fedassay.study import Study
 from fedassay.valuation.methods import Features, Scores, by_stretch
@@ -63,6 +63,9 @@ def serve_site(validator: Node, channel: Channel) -> None:
     try:
         if greeting[0] != _VERSION:
             raise RefusedError(f"{channel.peer} speaks protocol {greeting[0]}, not {_VERSION}.")
+        if greeting[1:].hex() == validator.run:  # From `greet`.
+            channel.send(np.array(True))
+            return
         released = validator.gate.repeat("direction", greeting[1:])
     except RefusedError:
         channel.send(np.array(False))
@@ -79,6 +82,19 @@ def serve_site(validator: Node, channel: Channel) -> None:
         direction = session.direction(operands.terms, matrices)
         for rows in _secure_blocks(validator, operands, site=channel.peer):
             session.products(operands.terms, direction, rows, None)
+
+
+def greet(site: Node, name: str, validator: Endpoint) -> None:
+    """Check that the validator and the site's dealer can be reached, and serve this study."""
+    study = bytes.fromhex(site.run)
+    greetings = {validator: np.frombuffer(bytes([_VERSION]) + study, np.uint8)}
+    if name in site.dealers:
+        greetings[site.dealers[name]] = np.append(np.frombuffer(study, np.int64), GREETING)
+    for peer, greeting in greetings.items():
+        with dial(peer, site.identity, patience=site.study.federation.frame_timeout) as channel:
+            channel.send(greeting)
+            if not channel.receive(np.uint8, ()):
+                raise RefusedError(f"This site found that {peer.name} is serving another study.")
 
 
 def request_values(

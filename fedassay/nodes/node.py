@@ -76,12 +76,19 @@ class Node:
     def gate(self) -> Gate:
         return Gate(Ledger(self.ledger), self.run, self.title, self.seed)
 
-    def join(self, plan: Callable[[Study], Plan]) -> None:
-        """Check the data and then reserve the run, once. From here on, no record can stop it."""
-        records = self.records
+    def join(self) -> None:
+        """Check the data and the budget, and reserve nothing: the run may yet fail to start."""
+        records, ledger = self.records, self.gate.ledger
         if not (self.folder / FINGERPRINT).exists():
+            if ledger.charged(self.run):
+                self.note("This run began in another folder, so its data cannot be compared.")
             write_study(self.folder, self.study)
             remember_records(self.folder, records)
+        ledger.require_room(self.run, Budget(*self.study.cost(self.number)), self.lifetime)
+
+    def reserve(self, plan: Callable[[Study], Plan]) -> None:
+        """Set the run's whole cost aside, once. From here on, no record can stop it."""
+        self.join()
         if self.run not in self.gate.ledger.reservations():
             _, delta = self.study.cost(self.number)
             self.gate.reserve(self.run, plan(self.study), delta=delta, lifetime=self.lifetime)

@@ -3,7 +3,7 @@
 To the coordinator, through Flower. `reply_layout` fixes each reply's fields and shapes, and the
 ClientApp sends nothing else. A failure is sent as a fixed sentence or a public refusal.
 
-    join       any party   its number, and its frozen weights' hash      public
+    join       any party   its number in the study                       public
     train      site        its update for one round                      release `update`
     validate   validator   site values and the deviation of their noise  release `site_values`
                            the noised direction's length                 release `direction`
@@ -14,14 +14,14 @@ ClientApp sends nothing else. A failure is sent as a fixed sentence or a public 
 
 Between a site and the validator, over mutual TLS (`exchange.py`):
 
-    site        the protocol's version and the trajectory's hash         public
+    site        the protocol's version; the study's or trajectory's hash public
     validator   the noise's deviation, the fixed-point scale, and the
                 noised direction's length at each scored checkpoint      release `direction`
     validator   the direction, except under `mpc`                        release `direction`
     both        under `mpc`, a nonce and shares in declared shapes       uniform
 
-To the dealer go a session's name and declared shapes. The releases `count`, `direction_clip`
-and `site_clip` leave only as part of the others, which they scale.
+To the dealer go the study's hash, a session's name and declared shapes. The releases `count`,
+`direction_clip` and `site_clip` leave only as part of the others, which they scale.
 
     release          noised sum of one term per patient                  L2 sensitivity
     update           clipped gradient, if sampled, at each step          [training] clip
@@ -80,7 +80,7 @@ def reply_layout(action: str, study: Study) -> Layout:
     """The only fields that a party may send in answer to `action`."""
     number = (np.float64, ())
     layouts: dict[str, Layout] = {
-        "join": {"party": (np.int64, ()), "model": (np.uint8, (32,))},
+        "join": {"party": (np.int64, ())},
         "train": {"update": (np.float32, (parameter_count(study),))},
         "validate": {
             "site_values": (np.float64, (study.training.rounds + 1, len(study.sites))),

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedassay.arrays import Array, Arrays, digest, require_layout
 from fedassay.files import read_json, write_csv, write_json
-from fedassay.nodes.exchange import Valued, request_values
+from fedassay.nodes.exchange import Valued, greet, request_values
 from fedassay.nodes.node import Node
 from fedassay.nodes.releases import site_plan
 from fedassay.secure.channel import Endpoint
@@ -24,7 +24,9 @@ class Site:
         return list(self.node.study.sites)[self.node.number]
 
     def join(self) -> None:
-        self.node.join(site_plan)
+        self.node.join()
+        if self.node.study.coordinator:  # A wrong address must show before anyone has paid.
+            greet(self.node, self.name, self.validator)
 
     def train(self, request: Arrays) -> Arrays:
         from fedassay.nodes.dpsgd import train_round  # Only a process that trains loads Opacus.
@@ -33,6 +35,7 @@ class Site:
         layout = {"round": (np.int64, ()), "checkpoint": (np.float32, (node.parameters,))}
         require_layout(request, layout, "The coordinator")
         number, checkpoint = int(request["round"]), request["checkpoint"]
+        node.reserve(site_plan)
 
         def compute(noise: Noise) -> Arrays:
             done = train_round(
@@ -62,6 +65,7 @@ class Site:
             "present": (np.bool_, (rounds, sites)),
         }
         require_layout(request, layout, "The coordinator")
+        node.join()
         checkpoints, present = request["checkpoints"], request["present"][:, node.number]
         centres = np.stack([self._centre(n, checkpoints[n], present[n]) for n in range(rounds)])
         trajectory = digest(checkpoints, request["present"])

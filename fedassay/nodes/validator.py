@@ -34,7 +34,7 @@ class Validator:
     node: Node
 
     def join(self) -> None:
-        self.node.join(validator_plan)
+        self.node.join()
 
     def validate(self, request: Arrays) -> Arrays:
         """Make all of the validator's releases, and return the coordinator's part of them.
@@ -47,6 +47,7 @@ class Validator:
             run.check(study, self.node.roster)
         except AlteredError as error:
             raise RefusedError(str(error)) from None
+        self.node.reserve(validator_plan)
         releases = _Releases(self.node, run.trajectory, run.present)
         direction, site_values = releases.direction(), releases.site_values()
         if not (self.node.folder / "metrics.json").exists():

@@ -85,6 +85,11 @@ class Ledger:
                 require_room([*(each.budget for each in held.values()), wanted.budget], lifetime)
                 chain.append("reservation", run, asdict(wanted))
 
+    def require_room(self, run: str, cost: Budget, lifetime: Budget) -> None:
+        """Refuse a run that could not be reserved, without reserving it."""
+        if run not in (held := self.reservations()):
+            require_room([*(each.budget for each in held.values()), cost], lifetime)
+
     def reservations(self) -> dict[str, Reservation]:
         with transaction(self.path) as chain:
             return _reservations(chain)
@@ -126,7 +131,8 @@ class Ledger:
 
     def spent(self, run: str) -> Budget:
         """What the run's releases so far cost together."""
-        held = self.reservation(run)
+        if (held := self.reservations().get(run)) is None:
+            return Budget(0.0, 0.0)
         costs = [held.plan[name].cost for name in self.charged(run)]
         return Budget(accounting.epsilon(costs, held.budget.delta), held.budget.delta)
 

@@ -27,6 +27,8 @@ from fedassay.secure.channel import Channel
 from fedassay.secure.randomness import KEY_BYTES, Stream
 
 SITE, VALIDATOR = 0, 1
+GREETING = -1
+"""In place of a site's number, asks whether the session's name is the dealer's study's hash."""
 _SESSION_WORDS = 4
 # Torch beats NumPy on wide products where it has a 64-bit vector multiply, and is else far slower.
 _VECTOR_MULTIPLY = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -134,6 +136,7 @@ class Dealer:
     """
 
     largest: int
+    study: str
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(KEY_BYTES), repr=False)
     served: dict[bytes, object] = field(default_factory=dict, repr=False)
 
@@ -141,6 +144,9 @@ class Dealer:
 def deal(dealer: Dealer, channel: Channel, site: int | None) -> None:
     """Serve site number `site`, or the validator for None."""
     session, largest = channel.receive(np.int64, (_SESSION_WORDS + 1,)), dealer.largest
+    if session[-1] == GREETING:
+        channel.send(np.array(session[:-1].tobytes().hex() == dealer.study))
+        return
     if site not in (None, session[-1]):
         raise ProtocolError(f"{channel.peer} asked for another site's masks.")
     labels = [bytes([use]) + session.tobytes() for use in (SITE, VALIDATOR, 2)]

@@ -1,7 +1,8 @@
 """The models that a study can name, and any model's trainable parameters as one flat vector."""
 
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -72,15 +73,21 @@ def first_checkpoint(study: Study, normal: Callable[[tuple[int, ...]], Array]) -
     return np.concatenate(parts).astype(np.float32)
 
 
-def fixed_digest(model: nn.Module) -> bytes:
-    """A hash of what training leaves alone, which every party must have the same."""
-    moving = trainable(model)
-    return digest(
-        *(
-            np.array(tensor.shape, np.int64) if name in moving else tensor.double().numpy()
-            for name, tensor in model.state_dict().items()
-        )
-    )
+def tied(model: nn.Module) -> dict[str, str]:
+    """The first name of each trainable parameter, by every further name that it has."""
+    first = {id(each): name for name, each in trainable(model).items()}
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(x)] for name, x in named if first.get(id(x), name) != name}
+
+
+def fixed_digest(
+    state: Mapping[str, torch.Tensor], moving: list[str], ties: Mapping[str, str]
+) -> str:
+    """A hash of all in a state dict that training leaves alone: names, shapes and frozen values."""
+    shapes = {name: list(state[name].shape) for name in sorted(state)}
+    frozen = [state[name].double().numpy() for name in shapes if name not in (*moving, *ties)]
+    outline = json.dumps([shapes, moving, sorted(ties.items())]).encode()
+    return digest(np.frombuffer(outline, np.uint8), *frozen).hex()
 
 
 def log_probabilities(model: nn.Module, checkpoint: Array, inputs: Array) -> Array:

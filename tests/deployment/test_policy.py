@@ -2,18 +2,24 @@
 
 import shutil
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from commands import invoke, run
-from support import changed, edit_toml, entries, provisioned, set_cell, study_file
+from support import changed, edit_toml, entries, provisioned, set_cell, study_file, with_node
 
 from fedassay import InputError, RefusedError, load_study
 from fedassay.deployment import coordinator, dealer, disclosure, party
 from fedassay.deployment.policy import admit, load_config
 from fedassay.deployment.provisioning import make_keys
+from fedassay.federation.folders import Folders
+from fedassay.federation.loopback import federation
 from fedassay.federation.messages import MESSAGE_TYPES
 from fedassay.federation.progress import quiet
+from fedassay.nodes.endpoints import dealer_endpoint
+from fedassay.nodes.exchange import greet
+from fedassay.nodes.workers import in_process
 from fedassay.secure.ledger import Budget, Ledger, Reservation
 
 
@@ -185,3 +191,24 @@ def test_a_study_that_would_share_a_private_key_or_reuse_one_is_refused(big):
         in_study("coordinator", certificate=str(big.home / pin))(big)
         with pytest.raises(InputError, match=cause):
             load_study(big.study)
+
+
+@pytest.mark.parametrize("stale", ["validator", "dealer"])
+def test_a_site_does_not_join_while_an_endpoint_serves_another_study(study, tmp_path, stale):
+    Folders(tmp_path / "run").create(study)
+    with federation(study, Folders(tmp_path / "run"), tmp_path, in_process, None) as parties:
+        site = parties.parties[0]
+        greet(site.node, "big", site.validator)
+        if stale == "validator":
+            site = with_node(site, roster=replace(parties.roster, study="00" * 32))
+        certificates = parties.roster.certificates
+        with (
+            dealer_endpoint(
+                make_keys(tmp_path / "keys", 1),
+                certificates[-1],
+                {"big": certificates[0]},
+                largest=1,
+            ) as other,
+            pytest.raises(RefusedError, match=f"{stale} is serving another study"),
+        ):
+            greet(replace(site.node, dealers={"big": other}), "big", site.validator)

@@ -86,7 +86,7 @@ def one_exchange(hub, site, kind, arrays, tmp_path):
         while node not in hub.grid.get_node_ids():
             assert not running.done(), running.exception()
             time.sleep(0.1)
-        content = pack(Envelope(arrays, GENESIS), hub.study.digest())
+        content = pack(Envelope(arrays, GENESIS), network.roster(hub.study))
         sent = hub.grid.push_messages([Message(content, node, kind)])
         error = running.exception(120)
     (reply,) = hub.grid.pull_messages(sent)

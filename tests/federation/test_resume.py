@@ -30,13 +30,13 @@ def test_a_run_killed_after_every_reply_charges_and_draws_once(study, tmp_path):
 
     class Dying(DirectGrid):
         def deliver(self, message):
-            reply, digest = super().deliver(message), study.digest()
-            request = unpack(message, digest, "").arrays.get("round")
+            reply, roster = super().deliver(message), self.roster
+            request = unpack(message, roster, "").arrays.get("round")
             key = message.metadata.dst_node_id, message.metadata.message_type, str(request)
             if key not in seen:
-                seen[key] = unpack(reply, digest, "").arrays
+                seen[key] = unpack(reply, roster, "").arrays
                 raise Killed
-            np.testing.assert_equal(unpack(reply, digest, "").arrays, seen[key])
+            np.testing.assert_equal(unpack(reply, roster, "").arrays, seen[key])
             repeats.append(key)
             return reply
 
@@ -102,8 +102,8 @@ def losing(rounds):
 
     class Losing(DirectGrid):
         def deliver(self, message):
-            reply, digest = super().deliver(message), self.parties[0].node.run
-            number = unpack(message, digest, "").arrays.get("round")
+            reply, roster = super().deliver(message), self.roster
+            number = unpack(message, roster, "").arrays.get("round")
             if message.metadata.dst_node_id == 2 and number in rounds:
                 return Message(Error(RETRY, "Lost."), reply_to=message)
             return reply
@@ -178,16 +178,34 @@ def test_the_validator_releases_nothing_for_a_forked_trajectory(study, tmp_path,
     class Forking(DirectGrid):
         def deliver(self, message):
             if (message.metadata.dst_node_id, message.metadata.message_type) == (2, "train"):
-                request = unpack(message, study.digest(), "")
+                request = unpack(message, self.roster, "")
                 forked = request.arrays | {"checkpoint": request.arrays["checkpoint"] + 0.01}
-                message.content = pack(dataclasses.replace(request, arrays=forked), study.digest())
+                message.content = pack(dataclasses.replace(request, arrays=forked), self.roster)
             return super().deliver(message)
 
     # The coordinator is the one that forks, so it skips its own check of the signatures.
     monkeypatch.setattr(
         "fedassay.federation.parties.Parties._accepted",
-        lambda self, step, party, reply: _opened(reply, study, step.action, "It"),
+        lambda self, step, party, reply: _opened(
+            reply, study, self.receipts.roster, step.action, "It"
+        ),
     )
     with pytest.raises(RefusedError, match=r"round 1.* signature of site little"):
         run_in_process(study, tmp_path / "run", grid=Forking)
     assert not entries(tmp_path / "run" / "validator", "charge")
+
+
+def test_the_timeout_runs_from_the_moment_that_a_quorum_has_answered(study, tmp_path):
+    retries = {1: 1, 2: 2}  # The sites answer after two and four seconds.
+
+    class Late(DirectGrid):
+        def deliver(self, message):
+            node = message.metadata.dst_node_id
+            if message.metadata.message_type == "train" and retries[node]:
+                retries[node] -= 1
+                return Message(Error(RETRY, "Lost."), reply_to=message)
+            return super().deliver(message)
+
+    study = changed(study, federation={"quorum": 1, "timeout": 3.5})
+    result = run_in_process(study, tmp_path / "run", grid=Late, lossy=True)
+    assert result.summary["sites"]["little"]["absent"] == []

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from commands import invoke
-from support import small_study
+from flwr.app import Message
+from support import changed, small_study
 
-from fedassay.federation.in_process import run_in_process
+from fedassay.federation.in_process import DirectGrid, run_in_process
 from fedassay.federation.trajectory_files import TrajectoryFolder
 
 
@@ -53,6 +54,14 @@ def doubled(trajectory):
     return replayed.checkpoints[-1], updates[0]
 
 
+def hidden_model(run):
+    """The true weights under a name that no loader reads, and a manifest that points to it."""
+    tensors = safetensors.numpy.load_file(path := run / "coordinator" / "model.safetensors")
+    true = np.concatenate([tensors["0.weight"], tensors["0.bias"]], axis=None)
+    safetensors.numpy.save_file({name: -x for name, x in tensors.items()} | {"z": true}, path)
+    in_json("trajectory/manifest.json", lambda x: x.update(parameters={"z": [len(true)]}))(run)
+
+
 def other_model(run):
     tensors = safetensors.numpy.load_file(path := run / "coordinator" / "model.safetensors")
     safetensors.numpy.save_file({name: np.zeros_like(x) for name, x in tensors.items()}, path)
@@ -89,6 +98,8 @@ def other_model(run):
         (in_json("receipts.json", lambda x: x["signed"]["site big"].pop("head")), "head"),
         (lambda run: (run / "coordinator" / "sites.csv").write_text("site,value\n"), "sites.csv"),
         (other_model, "last checkpoint"),
+        (hidden_model, "last checkpoint"),
+        (lambda run: (run / "coordinator" / "summary.json").unlink(), "no summary.json"),
     ],
 )
 def test_an_edit_fails_verification(honest, tmp_path, edit, finding):
@@ -106,3 +117,28 @@ def test_each_party_can_verify_with_what_it_holds(honest, tmp_path):
     assert [invoke("verify", x).exit_code for x in (honest, ledger, tmp_path / "no")] == [0, 0, 2]
     sql("UPDATE entries SET time = ''", party="")(tmp_path)
     assert [invoke(command, ledger).exit_code for command in ("verify", "budget")] == [1, 1]
+
+
+def test_an_epsilon_signed_before_the_releases_fails(study, tmp_path):
+    early = {}
+
+    class Stale(DirectGrid):
+        def deliver(self, message):
+            node, kind = message.metadata.dst_node_id, message.metadata.message_type
+            if kind == "query.join":
+                early[node] = super().deliver(Message(message.content, node, "query.spent")).content
+            return (
+                Message(early[node], reply_to=message)
+                if kind == "query.spent"
+                else super().deliver(message)
+            )
+
+    result = run_in_process(study, tmp_path / "run", grid=Stale)
+    assert result.summary["validator"]["epsilon"] == 0
+    assert "leaves out releases" in invoke("verify", result.out).stderr
+
+
+def test_a_ledger_vouches_only_for_a_study_that_it_knows(honest, study, tmp_path):
+    other = run_in_process(changed(study, training={"rounds": 2}), tmp_path / "run").out
+    done = invoke("verify", other, "--ledger", honest / "validator" / "ledger.sqlite")
+    assert (done.exit_code, "knows nothing" in done.stderr) == (1, True)

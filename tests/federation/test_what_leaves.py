@@ -47,10 +47,10 @@ def record(study, out):
             )
             assert set(reply.content) == {"arrays", "header"}
             header = dict(reply.content["header"])
-            assert header.pop("study") == study.digest()
+            assert (header.pop("study"), header.pop("model")) == (node.run, node.roster.model)
             sizes = {name: len(field) for name, field in header.items()}
             assert sizes == {"head": 32, "signature": 64, "head_signature": 64}
-            arrays = unpack(reply, study.digest(), "").arrays
+            arrays = unpack(reply, self.roster, "").arrays
             replies.append((node.title, message.metadata.message_type, arrays, stored(node.folder)))
             return reply
 
@@ -178,10 +178,10 @@ def altering(kind, alter, *, after_honest=False):
             if message.metadata.message_type == kind:
                 if after_honest:
                     super().deliver(message)
-                digest = self.parties[0].node.study.digest()
-                request = copy.deepcopy(unpack(message, digest, ""))
+                roster = self.roster
+                request = copy.deepcopy(unpack(message, roster, ""))
                 alter(request.arrays)
-                message.content = pack(request, digest)
+                message.content = pack(request, roster)
             return super().deliver(message)
 
     return Altering
@@ -217,7 +217,7 @@ def test_asking_again_gets_the_same_answer(study, tmp_path):
         def deliver(self, message: Message):
             first, second = (DirectGrid.deliver(self, message) for _ in range(2))
             np.testing.assert_equal(
-                *(vars(unpack(each, study.digest(), "")) for each in (first, second))
+                *(vars(unpack(each, self.roster, "")) for each in (first, second))
             )
             kinds.add(message.metadata.message_type)
             return second
@@ -243,9 +243,9 @@ def test_the_validator_reads_its_declared_rows_once_however_often_it_is_asked(st
             reply = super().deliver(message)
             if message.metadata.message_type == "query.validate":
                 assert not super().deliver(message).has_error()
-                request = unpack(message, study.digest(), "")
+                request = unpack(message, self.roster, "")
                 request.arrays["start"] = request.arrays["start"] + 1
-                message.content = pack(request, study.digest())
+                message.content = pack(request, self.roster)
                 assert super().deliver(message).has_error()
             return reply
 

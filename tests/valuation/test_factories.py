@@ -1,15 +1,26 @@
 """A study with the user's own model."""
 
+import dataclasses
+
 import factories_under_test
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import all_records, autograd, changed, clipped, image_study, random_case
+from support import (
+    all_records,
+    autograd,
+    changed,
+    clipped,
+    entries,
+    image_study,
+    random_case,
+    with_node,
+)
 
 import fedassay
 from fedassay import factories
-from fedassay.federation.in_process import run_in_process
+from fedassay.federation.in_process import DirectGrid, run_in_process
 from fedassay.federation.verification import verify
 from fedassay.nodes.dpsgd import faster_clipping
 from fedassay.nodes.exchange import largest_operand
@@ -84,9 +95,19 @@ def test_a_head_is_trained_on_frozen_weights_that_the_study_pins(tmp_path, monke
     monkeypatch.setattr(factories, "_built", lambda *_: pytest.fail("ran the factory"))
     assert len(list(verify(mpc.out))) == 6
     assert largest_operand(study) > 0
+    end["1.running_mean"] += 1
+    safetensors.torch.save_file(end, mpc.out / "coordinator" / "model.safetensors")
+    with pytest.raises(fedassay.FedassayError, match="not the last checkpoint"):
+        list(verify(mpc.out))
 
 
-def test_a_party_with_other_frozen_weights_is_named(study, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedassay.federation.client_app.fixed_digest", lambda _: bytes(32))
-    with pytest.raises(fedassay.FedassayError, match="model of validator judge has other"):
-        run_in_process(own(study, "gated", frozen="first"), tmp_path / "run", lossy=True)
+def test_a_party_with_other_frozen_weights_refuses_before_anyone_pays(study, tmp_path):
+    def differing(parties):
+        other = dataclasses.replace(parties.roster, model="0" * 64)
+        parties.parties[1] = with_node(parties.parties[1], roster=other)
+        return DirectGrid(parties)
+
+    study = own(study, "gated", frozen="first")
+    with pytest.raises(fedassay.RefusedError, match=r"little refused to join.*frozen weights"):
+        run_in_process(study, tmp_path / "run", grid=differing, lossy=True)
+    assert not any(entries(x.parent, "reservation") for x in tmp_path.rglob("ledger.sqlite"))
