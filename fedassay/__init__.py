@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from fedassay.errors import FedassayError, InputError, RefusedError, StudyWarning
 
 if TYPE_CHECKING:
-    from fedassay.api import simulate
+    from fedassay.api import revalue, simulate
     from fedassay.federation.results import Result
+    from fedassay.prediction import load_model
     from fedassay.study import Study, load_study
     from fedassay.valuation.local import value_records
 
@@ -25,7 +26,9 @@ __all__ = [
     "Result",
     "Study",
     "StudyWarning",
+    "load_model",
     "load_study",
+    "revalue",
     "simulate",
     "value_records",
 ]
@@ -34,6 +37,8 @@ _HOMES = {
     "Result": "federation.results",
     "Study": "study",
     "load_study": "study",
+    "load_model": "prediction",
+    "revalue": "api",
     "simulate": "api",
     "value_records": "valuation.local",
 }

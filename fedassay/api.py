@@ -1,12 +1,15 @@
 """Whole jobs, for Python callers and the command line alike."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
-from fedassay.federation.folders import KEY, Folders
+from fedassay.federation import revaluation
+from fedassay.federation.folders import Folders
 from fedassay.federation.progress import Progress, quiet
 from fedassay.federation.results import Result
 from fedassay.federation.simulation import prepared, run_simulation
+from fedassay.files import read_json
 from fedassay.study import Study
 
 
@@ -35,12 +38,50 @@ def simulate(
     folders = Folders(Path(out))
     with prepared(study, folders, seed, overwrite=overwrite, kind="simulation") as (study, resumed):
         progress("Continuing the unfinished run" if resumed else "Starting the parties", 0, 1)
-        run_simulation(study, folders, seed, progress)
-        progress("Writing reports", 0, 1)
-        from fedassay.report.pages import write_reports  # Matplotlib would delay the input checks.
+        return _finish(study, folders, seed, progress)
 
-        write_reports(folders)
-        for home in folders.parties(study):
-            (home / KEY).unlink()
+
+def revalue(
+    study: Study,
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    epsilon: float | None = None,
+    records: Mapping[str, str | os.PathLike[str]] | None = None,
+    overwrite: bool = False,
+    progress: Progress = quiet,
+    **valuation: object,
+) -> Result:
+    """Value a finished simulation or rehearsal again, without training.
+
+    Sites spend nothing. The validator spends `epsilon`, in its ledger in `run`, and only if the
+    stored direction does not serve.
+
+    Args:
+        study: The study that was run. Its `[valuation]` may differ.
+        run: The earlier run's folder.
+        out: A new or empty folder.
+        epsilon: What the validator may spend on a new direction.
+        records: By site, a file to score in place of the one that it trained on.
+        overwrite: Replace earlier results in `out`.
+        progress: As in `simulate`.
+        **valuation: Keys of `[valuation]`, such as `method`.
+    """
+    earlier, folders = Folders(Path(run)), Folders(Path(out))
+    study = revaluation.follow_up(study, earlier, valuation, epsilon, records or {})
+    revaluation.require_apart(study, earlier, folders)
+    seed = read_json(earlier.coordinator / "run.json")["seed"]
+    with prepared(study, folders, seed, overwrite=overwrite, kind="revaluation") as (study, _):
+        progress("Starting the parties", 0, 1)
+        revaluation.inherit(study, earlier, folders)
+        return _finish(study, folders, seed, progress)
+
+
+def _finish(study: Study, folders: Folders, seed: int | None, progress: Progress) -> Result:
+    run_simulation(study, folders, seed, progress)
+    progress("Writing reports", 0, 1)
+    from fedassay.report.pages import write_reports  # Matplotlib would delay the input checks.
+
+    write_reports(folders)
     progress("Writing reports", 1, 1)
     return Result(folders.root.absolute())

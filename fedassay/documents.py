@@ -2,13 +2,15 @@
 
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
 from fedassay.errors import InputError
-from fedassay.text import read_text
+from fedassay.text import listing, read_text, suggestion
 
 Checked = TypeVar("Checked", bound=BaseModel)
 
@@ -25,16 +27,36 @@ def read_toml(path: Path) -> dict[str, Any]:
 def parse(
     model: type[Checked], given: dict[str, Any], source: str, folder: Path | None = None
 ) -> Checked:
-    """Check plain tables and report their first problem. Certificates are found from `folder`."""
+    """Check plain tables. Certificates are found from `folder`."""
     try:
         return model.model_validate(given, context=folder)
     except ValidationError as error:
-        problem = error.errors()[0]
-    key = ".".join(
-        str(part)
-        for part in problem["loc"]
-        if isinstance(part, str) and not re.match(r"constrained-|tuple\[", part)
-    )
+        # An unknown key comes first, as it is often why another is missing.
+        found = sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    causes: dict[str, str] = {}
+    for problem in found:  # A union of types gives a problem for each, and the first says enough.
+        place, unknown = problem["loc"], problem["type"] == "extra_forbidden"
+        key = _key(place[:-1] if unknown else place)
+        cause = _unknown(model, place) if unknown else _cause(problem)
+        causes.setdefault(_key(place), f"{source}: {key and key + ': '}{cause}")
+    raise InputError(*causes.values())
+
+
+def _unknown(model: type[BaseModel], place: tuple[int | str, ...]) -> str:
+    kind: Any = model
+    for part in place[:-1]:
+        kind = get_args(kind)[1] if get_origin(kind) is dict else kind.model_fields[part].annotation
+        kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
+    known = f" The keys here are {listing(kind.model_fields, 20)}."
+    return f"unknown key {place[-1]!r}.{suggestion(str(place[-1]), kind.model_fields) or known}"
+
+
+def _key(place: tuple[int | str, ...]) -> str:
+    parts = (x for x in place if isinstance(x, str) and not re.match(r"constrained-|tuple\[", x))
+    return ".".join(parts)
+
+
+def _cause(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "value_error":
         cause = str(problem["ctx"]["error"])
     elif problem["type"] == "missing":
@@ -45,5 +67,4 @@ def parse(
         cause = re.sub(r"^(Input|String) should", "must", problem["msg"])
         cause = re.sub(r"a valid dictionary.*", "a table", cause).replace("valid tuple", "list")
         cause += f", but is {problem['input']!r}"
-    ending = "" if cause.endswith((".", "?")) else "."
-    raise InputError(f"{source}: {key + ': ' if key else ''}{cause}{ending}")
+    return cause if cause.endswith((".", "?")) else f"{cause}."

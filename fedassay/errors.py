@@ -12,6 +12,30 @@ class InputError(FedassayError, ValueError):
 
     exit_status = 2
 
+    def __init__(self, message: str, *others: str) -> None:
+        super().__init__(message)
+        self.problems = [message, *others]
+        """Every problem that was found. The message is the first."""
+
+
+class Problems(list[str]):
+    """Keeps the `InputError` of each `with` block, so that all can be reported together."""
+
+    def add(self, error: InputError) -> None:
+        self.extend(problem for problem in error.problems if problem not in self)
+
+    def raise_any(self) -> None:
+        if self:
+            raise InputError(*self)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if isinstance(error, InputError):
+            self.add(error)
+        return isinstance(error, InputError)
+
 
 class RefusedError(FedassayError):
     """A party's budget or policy forbids the request.

@@ -52,10 +52,10 @@ def _built(
         raise InputError(
             f"model.factory: returned a {type(model).__name__}, not a torch.nn.Module."
         )
-    if settings.weights_sha256:
-        _load(model, settings.weights, settings.weights_sha256)
     for pattern in settings.frozen:
         _freeze(model, pattern)
+    if settings.weights_sha256:
+        _load(model, settings.weights, settings.weights_sha256)
     if image:
         model.register_forward_pre_hook(functools.partial(_as_images, image))
     return model.eval().to(device)
@@ -72,21 +72,24 @@ def _as_images(shape: tuple[int, ...], _: nn.Module, given: tuple[Any, ...]) -> 
 
 
 def _load(model: nn.Module, path: Path | None, sha256: str) -> None:
-    """The file may leave out some tensors, such as a new head's."""
+    """The file may have another head than the model, but must have all that is frozen."""
     try:
         content = path.read_bytes() if path else b""
         if hashlib.sha256(content).hexdigest() != sha256:
             raise ValueError("it is not the file that the study pins")
-        unknown = model.load_state_dict(
-            safetensors.torch.load(content), strict=False
-        ).unexpected_keys
+        state = safetensors.torch.load(content)
+        left = model.load_state_dict(state, strict=False).missing_keys
     except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
         cause = " ".join(str(error).split())
         raise InputError(
-            f"model.weights: {path} is not safetensors for this model: {cause}"
+            f"model.weights: {path} cannot be loaded as safetensors: {cause}"
         ) from None
-    if unknown:
-        raise InputError(f"model.weights: the model has no tensor named {listing(unknown, 5)}.")
+    frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
+    lacking = left if len(left) == len(model.state_dict()) else [x for x in left if x in frozen]
+    if lacking:
+        raise InputError(
+            f"model.weights: {path} lacks {listing(lacking, 5)}. It has {listing(state, 5)}."
+        )
 
 
 def _freeze(model: nn.Module, pattern: str) -> None:

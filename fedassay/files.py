@@ -6,6 +6,7 @@ import fcntl
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ from fedassay.errors import FedassayError, InputError
 from fedassay.study import Study, parse_study
 
 FORMAT = 1
+FORMULA = re.compile(r"(?![+-][0-9]+(\.[0-9]+)?\Z)'*\s*[=+@\uff1d\uff0b\uff0d\uff20-]")
+"""Text that gets one more apostrophe in front in a CSV file. A signed number needs none."""
 
 
 @contextmanager
@@ -93,18 +96,24 @@ def write_study(folder: Path, study: Study) -> None:
 
 def read_study(folder: Path) -> Study:
     stored = read_json(folder / "study.json")["study"]
-    for section in (stored["training"], stored["validation"]):
+    earlier = [stored["earlier"]["validation"]] if stored.get("earlier") else []
+    for section in (stored["training"], stored["validation"], *earlier):
         section["epsilon"] = section["epsilon"] or math.inf
     return parse_study(stored, source=str(folder / "study.json"))
 
 
 def write_csv(path: Path, columns: Mapping[str, Iterable[object]]) -> None:
-    """Write UTF-8 columns, with NaN as an empty cell."""
+    """Write UTF-8 columns, with NaN as an empty cell, and no text that a spreadsheet would run."""
     with _replacing(path) as file:
         writer = csv.writer(codecs.getwriter("utf-8")(file), lineterminator="\n")
         writer.writerow(columns)
-        rows = zip(*columns.values(), strict=True)
-        writer.writerows([cell if cell == cell else "" for cell in row] for row in rows)
+        writer.writerows(zip(*(map(_cell, cells) for cells in columns.values()), strict=True))
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return f"'{value}" if FORMULA.match(value) else value
+    return value if value == value else ""
 
 
 def _finite(value: object) -> object:

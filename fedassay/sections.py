@@ -18,12 +18,12 @@ from pydantic import (
 )
 
 from fedassay.pins import Address, Certificate, file_sha256
-from fedassay.text import listing, suggestion
 
 SMALLEST_EPSILON = 0.001
 LARGEST_EPSILON = 10_000.0
 INPUT_NORM = 3.0
 IMAGE_NORM = 6.0  # The same bound for images, which in practice stay far below theirs.
+TARGET_REACH = 5.0  # A regression's range maps onto [-5, 5], where the usual clip suits it.
 # A linear model's loss has curvature at most (norm^2 + 1) / 2, and SGD is stable up to 2 over that.
 STABLE_LEARNING_RATE = 4 / (INPUT_NORM**2 + 1)
 
@@ -49,6 +49,12 @@ def _epsilon(value: float) -> float:
     return value
 
 
+def _range(ends: tuple[float, ...]) -> tuple[float, ...]:
+    if not (len(ends) == 2 and 1e-300 < ends[1] - ends[0] < math.inf):
+        raise ValueError("must be [low, high], with low below high")
+    return ends
+
+
 def require_distinct(what: str, words: Iterable[str]) -> None:
     for word, count in Counter(words).items():
         if count > 1:
@@ -62,22 +68,14 @@ Count = Annotated[int, Field(strict=True, gt=0)]
 Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Epsilon = Annotated[float, Field(strict=True), AfterValidator(_epsilon)]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(_one_or_many), Field(min_length=1)]
+Range = Annotated[tuple[Finite, ...], AfterValidator(_range)]
+Flag = Annotated[bool, Field(strict=True)]
 Device = Literal["cpu", "cuda"]
 Delta = Annotated[Finite, Field(ge=1e-30, lt=1)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_known_keys(cls, given: object) -> object:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                hint = suggestion(key, cls.model_fields)
-                hint = hint or f" The keys here are {listing(cls.model_fields)}."
-                raise ValueError(f"unknown key {key!r}.{hint}")
-        return given
 
 
 class Table(Section):
@@ -89,22 +87,25 @@ class Table(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        # Ignoring this key would promise each patient a guarantee that only each row gets.
-        if self.patient is not None and self.patient != self.id:
-            raise ValueError(
-                "`patient` is not supported: the guarantee is per row. "
-                "Keep one row per patient and remove the key"
-            )
         require_distinct("column", self.columns or ())
         return self
 
 
 class Label(Section):
-    """The outcome column. `classes` maps each class to its spellings in the files."""
+    """The outcome: a number with a public `range`, or `classes` with their spellings."""
 
     column: Name
-    classes: dict[str, Annotated[Spellings, Field(min_length=1)]]
+    classes: dict[str, Annotated[Spellings, Field(min_length=1)]] = {}
+    range: Range | None = None
+    weights: dict[str, Annotated[Finite, Field(ge=1e-6, le=1e6)]] = {}
     missing: Spellings = ()
+    others_missing: Flag = False
+
+    @property
+    def class_weights(self) -> list[float]:
+        """Scaled so that the largest is 1. A larger one would only be clipped away again."""
+        given = [self.weights.get(name, 1.0) for name in self.classes]
+        return [weight / max(given) for weight in given]
 
     @field_validator("classes", mode="before")
     @classmethod
@@ -117,8 +118,12 @@ class Label(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len(self.classes) < 2:
+        if bool(self.classes) == bool(self.range):
+            raise ValueError("give either `classes`, or `range` for a regression")
+        if len(self.classes) == 1:
             raise ValueError("`classes` needs at least two classes")
+        for name in self.weights.keys() - self.classes.keys():
+            raise ValueError(f"`weights` has {name!r}, which is not one of the `classes`")
         spellings = [word for words in self.classes.values() for word in words]
         require_distinct("label", [*spellings, *self.missing])
         return self
@@ -127,10 +132,11 @@ class Label(Section):
 class Feature(Section):
     """A number with a public `range`, a category with `levels`, or an image with a `shape`."""
 
-    range: tuple[Finite, ...] | None = None
+    range: Range | None = None
     levels: Annotated[Spellings, Field(min_length=1)] | None = None
     shape: Annotated[Counts, Field(max_length=3)] | None = None
     missing: Spellings = ()
+    others_missing: Flag = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -141,10 +147,6 @@ class Feature(Section):
             )
         if (self.range is None) == (self.levels is None):
             raise ValueError("give either `range` (for a number) or `levels` (for a category)")
-        if self.range is not None and not (
-            len(self.range) == 2 and 0 < self.range[1] - self.range[0] < math.inf
-        ):
-            raise ValueError("`range` must be [low, high], with low below high")
         require_distinct("level", [*(self.levels or ()), *self.missing])
         return self
 
@@ -232,6 +234,13 @@ class Valuation(Section):
         return self.method == "in_run_shapley" and self.order != 1
 
 
+class Earlier(Section):
+    """The tables as they were in a finished run, which this study values again without training."""
+
+    validation: Validation = Validation()
+    valuation: Valuation = Valuation()
+
+
 class Federation(Section):
     """When a deployed run goes on without a site, and when it stops. Times are in seconds."""
 
@@ -257,6 +266,9 @@ class Holding(Section):
     where: dict[str, Annotated[Spellings, Field(min_length=1)]] = {}
     rows: Annotated[Counts, Field(max_length=2)] | None = None
     prefix: Annotated[str, Field(strict=True)] = ""
+    sheet: Name | None = None
+    rename: dict[Name, Name] = {}
+    codes: dict[Name, dict[str, Spelling]] = {}
     decimal: Literal[".", ","] | None = None
     device: Device | None = None
     ray: Address | None = None
@@ -267,6 +279,7 @@ class Holding(Section):
     def _check(self) -> Self:
         if self.rows and not (len(self.rows) == 2 and self.rows[0] <= self.rows[1]):
             raise ValueError("`rows` must be [first, last], counted from 1")
+        require_distinct("in `rename`, the study's column", self.rename.values())
         if (self.ray_token or self.ray_tls) and not self.ray:
             raise ValueError("`ray_token` and `ray_tls` need the cluster's address in `ray`")
         return self
@@ -277,10 +290,16 @@ class Holding(Section):
 
 
 class Party(Holding):
-    """A holder of records. `records` is a public upper bound."""
+    """A holder of records. `records` and `patients` are public upper bounds."""
 
     records: Annotated[Count, Field(le=1_000_000_000)]
+    patients: Count | None = None
     certificate: Certificate | None = None
+
+    @property
+    def units(self) -> int:
+        """The declared number of what is protected, which sets the party's weight."""
+        return min(self.patients or self.records, self.records)
 
 
 class SiteParty(Party):

@@ -20,6 +20,7 @@ from fedassay.documents import parse, read_toml
 from fedassay.pins import locate, public_key
 from fedassay.sections import (
     Device,
+    Earlier,
     Feature,
     Federation,
     Holding,
@@ -54,6 +55,7 @@ class Study(Section):
     training: Training = Training()
     validation: Validation = Validation()
     valuation: Valuation = Valuation()
+    earlier: Earlier | None = None
     federation: Federation = Federation()
     coordinator: Server | None = None
     dealers: dict[Name, Server] = Field(default_factory=dict)
@@ -74,11 +76,17 @@ class Study(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for role, column in (("label", self.label.column), ("id", self.table.id)):
+        for role, column in (
+            ("label", self.label.column),
+            ("id", self.table.id),
+            ("patient", self.table.patient),
+        ):
             if column in self.features:
                 raise ValueError(f"the {role} column {column!r} cannot also be a feature")
         if self.table.id == self.label.column:
             raise ValueError(f"column {self.table.id!r} cannot be both the id and the label")
+        if not self.table.patient and any(party.patients for party in self.parties.values()):
+            raise ValueError("`patients` needs the column that names them, in [table] patient")
         if self.image and len(self.features) > 1:
             raise ValueError("an image must be the study's only feature")
         if self.model.kind == "cnn" and not self.image:
@@ -134,10 +142,32 @@ class Study(Section):
     def quorum(self) -> int:
         return self.federation.quorum or len(self.sites)
 
+    @property
+    def original(self) -> "Study":
+        """The study that did the training."""
+        return (
+            self.model_copy(update={**dict(self.earlier), "earlier": None})
+            if self.earlier
+            else self
+        )
+
+    @property
+    def reuses_direction(self) -> bool:
+        """Whether the validator's releases in the earlier run serve this one too."""
+
+        def releases(study: Study) -> tuple[object, ...]:
+            rules, cost = study.valuation, (study.validation.budget, study.validation.delta)
+            return rules.second_order, study.stretches, rules.sketch, rules.sketch_seed, cost
+
+        paid = self.validation.budget < math.inf
+        return paid and self.earlier is not None and releases(self) == releases(self.original)
+
     def cost(self, party: int) -> tuple[float, float]:
         """The most epsilon and delta that party number `party` spends."""
         if party < len(self.sites):
-            return self.training.epsilon, self.training.delta
+            return (0.0, 0.0) if self.earlier else (self.training.epsilon, self.training.delta)
+        if self.reuses_direction:
+            return 0.0, 0.0
         return self.validation.budget, self.validation.delta
 
     @property
@@ -171,7 +201,16 @@ class Study(Section):
 
     @property
     def outputs(self) -> int:
-        return len(self.label.classes)
+        return len(self.label.classes) or 1
+
+    @property
+    def by_patient(self) -> bool:
+        """Whether one patient may have several rows."""
+        return self.table.patient not in (None, self.table.id)
+
+    @property
+    def unit(self) -> str:
+        return "patient" if self.table.patient else "row"
 
     @property
     def inputs(self) -> int:
@@ -179,9 +218,9 @@ class Study(Section):
         return sum(feature.width for feature in self.features.values())
 
     @property
-    def records(self) -> int:
-        """The declared records of all sites together."""
-        return sum(site.records for site in self.sites.values())
+    def units(self) -> int:
+        """The declared patients, or else records, of all sites together."""
+        return sum(site.units for site in self.sites.values())
 
     def not_private_because(self, seed: int | None) -> list[str]:
         """Why a run of this study has no privacy guarantee; empty when it has one."""
@@ -191,13 +230,18 @@ class Study(Section):
             "training added no noise": self.training.epsilon == math.inf,
             "the validator added no noise": private_set and self.validation.epsilon == math.inf,
         }
-        return [reason for reason, applies in reasons.items() if applies]
+        found = [reason for reason, applies in reasons.items() if applies]
+        return (
+            list(dict.fromkeys(found + self.original.not_private_because(seed)))
+            if self.earlier
+            else found
+        )
 
     def cautions(self) -> list[str]:
         """Settings that make the guarantee weaker than it looks."""
-        sizes = {"training": (self.training.delta, max(s.records for s in self.sites.values()))}
+        sizes = {"training": (self.training.delta, max(s.units for s in self.sites.values()))}
         if self.validation.protection != "public":
-            sizes["validation"] = (self.validation.delta, self.validator.records)
+            sizes["validation"] = (self.validation.delta, self.validator.units)
         return [
             f"The {table} delta of {delta:g} is too large for a party with {records} records: it "
             "allows some to be exposed outright. Set it well below 1 / records."

@@ -23,17 +23,28 @@ _BINARY_FORMATS = {
     b"\x1f\x8b": "gzip-compressed",
     b"PAR1": "a Parquet file",
 }
+_LARGEST_DOCUMENT = 16 * 10**6
 _PLAIN_NUMBER = re.compile(r"[+-]?[0-9]{1,20}([.,]0+|\.[0-9]{1,20}|,[0-9]{1,2})?")
 
 
 def read_text(path: Path) -> str:
-    """Read UTF-8, UTF-16, UTF-32 or Windows-1252 text, with every line end as a newline."""
+    """Read a file that people write, such as a study or a certificate."""
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(_LARGEST_DOCUMENT + 1)
     except FileNotFoundError:
         raise InputError(f"{path}: no such file.") from None
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot be read ({getattr(error, 'strerror', error)}).") from None
+    if len(raw) > _LARGEST_DOCUMENT:
+        raise InputError(
+            f"{path}: is larger than {_LARGEST_DOCUMENT:,} bytes. Is it the right file?"
+        )
+    return as_text(raw, path)
+
+
+def as_text(raw: bytes, path: Path) -> str:
+    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, with every line end as a newline."""
     for magic, kind in _BINARY_FORMATS.items():
         if raw.startswith(magic):
             raise InputError(f"{path}: the file is {kind}, not text. Save it as plain text.")
@@ -45,7 +56,9 @@ def read_text(path: Path) -> str:
         ) from None
     if "\0" in text:
         raise InputError(f"{path}: the file holds NUL bytes, so it is not text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.removesuffix("\x1a")
 
 
 def _decode(raw: bytes) -> str:

@@ -54,3 +54,10 @@ def survivors(monkeypatch):
         ]
 
     return found
+
+
+@pytest.fixture
+def no_engine(monkeypatch):
+    from direct import run_directly
+
+    monkeypatch.setattr("fedassay.api.run_simulation", run_directly)

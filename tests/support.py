@@ -128,7 +128,7 @@ def random_case(study, seed, count=12):
         generator.normal(size=shape).astype(np.float32)
         for shape in (parameter_count(study), (count, study.inputs))
     )
-    return point / 4, inputs, generator.integers(0, len(study.label.classes), count)
+    return point / 4, inputs, generator.integers(0, study.outputs, count)
 
 
 def image_study(folder):
@@ -144,6 +144,17 @@ def image_study(folder):
     return parse_study(
         SETTINGS["cnn"].model_dump() | {"validator": validator, "sites": {"one": one, "two": two}}
     )
+
+
+def by_patient(study):
+    """Each party's first patient gets 50 rows, and the others up to three."""
+    for party in study.parties.values():
+        edit_rows(
+            party,
+            lambda rows: rows.assign(who=[f"P{max(0, n - 47) // 3}" for n in range(len(rows))]),
+        )
+    sites = {name: x.model_dump() | {"patients": x.records // 3} for name, x in study.sites.items()}
+    return changed(study, table={"patient": "who"}, sites=sites, validator={"patients": 140})
 
 
 def edit_rows(party, edit):

@@ -104,7 +104,15 @@ def dealer(study: StudyPath, key: Key, listen: Listen = None, seed: NoSeed = Non
 
 @commands.command()
 def coordinator(
-    study: StudyPath, key: Key, out: Out, listen: Listen = None, seed: NoSeed = None
+    study: StudyPath,
+    key: Key,
+    out: Out,
+    listen: Listen = None,
+    earlier: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The results of a run that the study values again."),
+    ] = None,
+    seed: NoSeed = None,
 ) -> None:
     """Run the SuperLink behind nginx, and lead a study to its end."""
     with exit_statuses():
@@ -117,7 +125,7 @@ def coordinator(
         with terminal.showing_progress(plain=True) as progress:
             supervise(
                 "fedassay.deployment.coordinator",
-                job | {"listen": listen},
+                job | {"listen": listen, "earlier": earlier and earlier.absolute()},
                 progress=progress,
                 restart=True,
             )

@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from fedassay import __version__
-from fedassay.cli import deploy
+from fedassay.cli import deploy, planning
 from fedassay.cli.common import Out, Overwrite, Seed, StudyPath, exit_statuses
+from fedassay.errors import InputError
 
 app = typer.Typer(
     help="Private, federated data valuation: what each record and each hospital contributed.",
@@ -70,6 +71,50 @@ def demo(
         run_demo(out, seed=seed, overwrite=overwrite)
 
 
+@app.command()
+def revalue(
+    study: StudyPath,
+    run: Annotated[Path, typer.Option(metavar="DIR", help="A finished simulation or rehearsal.")],
+    out: Out,
+    method: Annotated[str | None, typer.Option(metavar="NAME", help="As in [valuation].")] = None,
+    suspicion: Annotated[
+        str | None, typer.Option(metavar="NAME", help="As in [valuation].")
+    ] = None,
+    records: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SITE=FILE", help="Score this file in place of the site's own."),
+    ] = None,
+    epsilon: Annotated[
+        float | None, typer.Option(metavar="E", help="What a new direction may cost the validator.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Value a finished run again, or score new records, without training."""
+    with exit_statuses():
+        from fedassay import api
+        from fedassay.cli import terminal
+        from fedassay.study import load_study
+
+        if not all("=" in each for each in records or ()):
+            raise InputError("--records takes SITE=FILE.")
+        files = dict(each.split("=", 1) for each in records or ())
+        keys = {key: x for key, x in {"method": method, "suspicion": suspicion}.items() if x}
+        with terminal.showing_progress() as progress:
+            result = api.revalue(
+                load_study(study),
+                run,
+                out,
+                epsilon=epsilon,
+                records=files,
+                overwrite=overwrite,
+                progress=progress,
+                **keys,
+            )
+        terminal.show_sites(result.summary)
+        terminal.show_reports(result, out)
+
+
+app.add_typer(planning.commands)
 app.add_typer(deploy.commands)
 
 

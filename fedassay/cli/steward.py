@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fedassay.cli.terminal import show_table
+from fedassay.data.records import load_records
 from fedassay.deployment import disclosure, network
 from fedassay.deployment.policy import admit, load_config, open_ledger
 from fedassay.errors import InputError, RefusedError
 from fedassay.federation.folders import LEDGER
 from fedassay.files import make_folder
-from fedassay.nodes.records import load_records
 from fedassay.report.readings import spent
 from fedassay.secure.ledger import Budget, Ledger, total
 from fedassay.study import load_study

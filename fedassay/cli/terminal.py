@@ -1,13 +1,15 @@
 """What a run shows in the terminal: progress on standard error, results on standard output."""
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 from rich.table import Table
@@ -19,6 +21,9 @@ from fedassay.federation.results import Result
 from fedassay.report import readings
 from fedassay.study import load_study
 from fedassay.text import printable
+
+if TYPE_CHECKING:
+    from fedassay.planning.checking import Findings
 
 
 def run_study(path: Path, out: Path, *, seed: int | None, overwrite: bool) -> Result:
@@ -56,11 +61,41 @@ def show_sites(summary: dict[str, Any]) -> None:
     else:
         epsilon = readings.spent(validator["epsilon"])
         print(f"Validator's epsilon: {epsilon}, under protection {summary['protection']}.")
+    if summary["earlier"]:
+        print("Each epsilon comes on top of what the earlier run spent.")
     cautions = readings.cautions(summary)
     if not summary["private"]:
         cautions.append(f"This run is not private: {'; '.join(summary['not_private_because'])}.")
     for caution in cautions:
         print(f"Warning: {caution}", file=sys.stderr)
+
+
+def show_forecast(found: "Findings") -> None:
+    from fedassay.planning import forecast  # It loads torch and Opacus.
+
+    study, expected = found.study, forecast.expectations(found.study)
+    print(f"Study {printable(study.name)} can run. Checking spent nothing, and a run would spend:")
+    show_table(
+        ["Party", "Rows found", f"Declared {study.unit}s", "Epsilon", "Delta", "Noise", "Traffic"],
+        [
+            [
+                each.title,
+                f"{found.rows[each.title]:,}" if each.title in found.rows else "not here",
+                f"{each.units:,}",
+                readings.spent(each.epsilon),
+                f"{each.delta:g}",
+                f"{each.noise:.2%}",
+                decimal(int(each.traffic)),
+            ]
+            for each in expected
+        ],
+        numeric=range(1, 7),
+    )
+    print("Noise is the error in a party's mean gradient, as a share of the largest possible one.")
+    minutes = math.ceil(forecast.simulation_seconds(study) / 60)
+    print(f"On two cores, a simulation takes roughly {minutes:,} minute{'s' * (minutes > 1)}.")
+    for warning in found.warnings + forecast.noise_warnings(study, expected):
+        print(f"Warning: {printable(warning, most=None)}", file=sys.stderr)
 
 
 def show_table(

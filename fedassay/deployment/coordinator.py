@@ -14,7 +14,7 @@ from fedassay.deployment.grid import Grid
 from fedassay.deployment.proxy import find_nginx, proxy
 from fedassay.deployment.superlink import superlink
 from fedassay.deployment.transfer import empty_app
-from fedassay.errors import FedassayError, RefusedError
+from fedassay.errors import FedassayError, InputError, RefusedError
 from fedassay.federation.capacity import require_fit_model
 from fedassay.federation.progress import Progress
 from fedassay.files import locked
@@ -43,9 +43,14 @@ def run(job: dict[str, Any], scratch: Path, progress: Progress) -> None:
     network.claim(folder, study)
 
     from fedassay.federation.server_app import Coordinator  # Loading torch takes seconds.
+    from fedassay.federation.trajectory_files import TrajectoryFolder
     from fedassay.report.pages import coordinator_page
 
     with locked(folder):
+        if job.get("earlier"):
+            if not study.earlier:
+                raise InputError("--earlier is for a study with an [earlier] table.")
+            TrajectoryFolder(folder / "trajectory").adopt(Path(job["earlier"]), study)
         try:
             with servers(study, identity, address, folder, scratch) as (grid, context, nodes):
                 _log.info("Coordinating study %s on %s:%d.", study.digest()[:12], *address)

@@ -63,6 +63,8 @@ def _from_site(admission: Admission) -> list[Outgoing]:
         Outgoing("score", "The hashes of the study and the checkpoints", validator, _FREE),
         Outgoing("score", "An empty reply: its values stay here", network.COORDINATOR, _FREE),
     ]
+    if study.earlier:
+        del messages[0]
     if dealer := study.dealer_of(list(study.sites)[admission.number]):
         cost = f"none, UNLESS dealer {dealer} colludes with {validator}: they could unmask them"
         messages.append(Outgoing("score", "Every record's gradients, masked", validator, cost))
@@ -74,6 +76,8 @@ def _from_validator(admission: Admission) -> list[Outgoing]:
     public = validation.protection == "public"
 
     def cost(*releases: str) -> str:
+        if study.reuses_direction:
+            return "none: the same answer as in the earlier run"
         share = sum(VALIDATOR_SHARES[name][0] for name in releases)
         return "UNLIMITED: no noise" if public else f"{share:.0%} of the run's privacy cost"
 
@@ -116,13 +120,16 @@ def terms(admission: Admission) -> dict[str, str]:
         "This node": f"{admission.title}, which declares at most {party.records:,} records",
         "Records": f"{party.path}" + (f" ({'; '.join(rows)})" if rows else ""),
         "Columns": ", ".join([f"{study.label.column} (the label)", *study.features]),
+        **(
+            {"Values again": f"the run of study {study.original.digest()}"} if study.earlier else {}
+        ),
         "Model": study.model.factory or study.model.kind,
         "Protection": study.validation.protection,
         "Connects to": "; ".join(
             f"{each.name} at {each.host}:{each.port}"
             for each in network.dialled(study, admission.number)
         ),
-        "Cost": f"epsilon {epsilon:g} and delta {delta:g} for each row, at most",
+        "Cost": f"epsilon {epsilon:g} and delta {delta:g} for each {study.unit}, at most",
         "Budget": f"epsilon {before.epsilon + epsilon:.4g} of {admission.lifetime.epsilon:g} and "
         f"delta {before.delta + delta:.3g} of {admission.lifetime.delta:g} used after this study",
     }

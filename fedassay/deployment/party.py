@@ -38,12 +38,12 @@ def _require_own(folder: Path, title: str) -> None:
 
 def _take_part(admission: Admission, listen: str | None, folder: Path, scratch: Path) -> None:
     # These load torch, which takes seconds that a refusal need not wait for.
+    from fedassay.data.records import require_same_records
     from fedassay.deployment.supernode import SuperNode
     from fedassay.federation.client_app import client_app
     from fedassay.nodes.cluster import OwnCluster
     from fedassay.nodes.endpoints import validator_endpoint
     from fedassay.nodes.node import Node
-    from fedassay.nodes.records import require_same_records
     from fedassay.nodes.site import Site
     from fedassay.nodes.validator import Validator
     from fedassay.nodes.workers import on_demand

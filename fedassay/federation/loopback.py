@@ -1,6 +1,7 @@
 """Every party of a study on this machine, with real endpoints and throwaway certificates."""
 
 import datetime
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -43,7 +44,7 @@ class Federation:
 def federation(
     study: Study, folders: Folders, scratch: Path, workers: Workers, seed: int | None
 ) -> Iterator[Federation]:
-    """Start the endpoints. Each party's lifetime budget is the study's: its ledger is new."""
+    """Start the endpoints. A first run's budget is the study's, and a later one has no limit."""
     homes = folders.parties(study)
     identities = [_set_up(home) for home in homes]
     roster = Roster.of(study, [identity.certificate for identity in identities])
@@ -66,7 +67,7 @@ def federation(
                 party,
                 homes[number],
                 homes[number] / LEDGER,
-                Budget(*study.cost(number)),
+                Budget(math.inf, math.inf) if study.earlier else Budget(*study.cost(number)),
                 OwnCluster.of(party, study.device) or workers,
                 dealers,
                 seed,
@@ -79,7 +80,7 @@ def federation(
 
 
 def _set_up(home: Path) -> Identity:
-    """A party's key, which it keeps until the run is finished. Its ledger is made just before."""
+    """A party's key. Its ledger is made just before."""
     if (home / KEY).exists():
         return load_identity(home / KEY)
     Ledger(home / LEDGER, create=True)

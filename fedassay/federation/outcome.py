@@ -54,7 +54,7 @@ def training_sd(study: Study, noise_multiplier: float, direction_norm: float) ->
     """
     training = study.training
     per_step = noise_multiplier * training.clip
-    step_size = training.learning_rate / (training.sample_rate * study.records)
+    step_size = training.learning_rate / (training.sample_rate * study.units)
     return step_size * per_step * math.sqrt(training.local_steps) * direction_norm
 
 
@@ -85,7 +85,7 @@ def _save_summary(
             "delta": study.training.delta,
             "noise_multiplier": multiplier,
             "absent": (np.flatnonzero(~present[:, index]) + 1).tolist(),
-            "records": site.records,
+            "records": site.units,
             "by_round": curves[:, index].tolist(),
             "by_round_sd": sds[:, index].tolist(),
         }
@@ -94,6 +94,7 @@ def _save_summary(
     public = study.validation.protection == "public"
     summary = {
         "study": study.name,
+        "earlier": study.original.digest() if study.earlier else None,
         "private": not reasons,
         "not_private_because": reasons,
         "synthetic": study.synthetic,

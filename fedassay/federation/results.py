@@ -8,19 +8,23 @@ import pandas as pd
 
 from fedassay.errors import InputError
 from fedassay.federation.folders import Folders
-from fedassay.files import read_json
+from fedassay.files import FORMULA, read_json
 from fedassay.text import listing
 
-_NUMBERS = ("value", "value_sd", "suspicion", "sketch_sd", "label_probability")
+_NUMBERS = ("value", "value_sd", "suspicion", "sketch_sd", "label_probability", "excess")
 
 
 def read_table(path: Path) -> pd.DataFrame:
-    """A results table. Ids and names stay text, even `007` and `NA`."""
+    """A results table. Ids and names come back as the text they were, even `007`, `NA` or `=1`."""
     table = pd.read_csv(path, dtype=str, keep_default_na=False)
-    numbers = {
-        name: [float(cell or "nan") for cell in table[name]] for name in _NUMBERS if name in table
-    }
-    return table.assign(**numbers)
+    for name, cells in table.items():
+        if name in _NUMBERS:
+            table[name] = cells.mask(cells == "").astype(float)
+        elif name == "records":
+            table[name] = cells.astype(int)
+        elif cells.str.startswith("'").any():
+            table[name] = [x[1:] if x[:1] == "'" and FORMULA.match(x[1:]) else x for x in cells]
+    return table
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,18 @@ class Result:
 
     def records(self, site: str) -> pd.DataFrame:
         """Columns `id`, `value`, `value_sd`, `suspicion` and `note`, in the order of the input."""
+        return read_table(self._site(site) / "values.csv")
+
+    def patients(self, site: str) -> pd.DataFrame:
+        """Columns `patient`, `value`, `value_sd` and `records`, with `[table] patient`."""
+        if not (path := self._site(site) / "patients.csv").exists():
+            raise InputError("The study has no [table] patient, so values are by record only.")
+        return read_table(path)
+
+    def _site(self, site: str) -> Path:
         if site not in (sites := self.summary["sites"]):
             raise InputError(f"The run has no site {site!r}. Its sites are {listing(sites)}.")
-        return read_table(self._folders.site(site) / "values.csv")
+        return self._folders.site(site)
 
     @property
     def _folders(self) -> Folders:

@@ -15,6 +15,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedassay.arrays import Array, Arrays
+from fedassay.errors import InputError
 from fedassay.federation import outcome, receipts
 from fedassay.federation.parties import Courier, Parties, discover
 from fedassay.federation.progress import Progress
@@ -74,6 +75,8 @@ class Coordinator:
         study, rounds = self.study, self.study.training.rounds
         stored = TrajectoryFolder(self.folder / "trajectory")
         parties.receipts.save(self.folder)
+        if study.earlier and not stored.exists():
+            raise InputError("The study values an earlier run. Name its results with --earlier.")
         if not stored.exists():
             normal = stream(self.seed, "coordinator", "start").normal
             stored.begin(study, first_checkpoint(study, normal))
@@ -84,7 +87,7 @@ class Coordinator:
             name = list(study.sites)[site]
             require_possible(study, name, multiplier, checkpoint, reply["update"])
 
-        if parties.deployed and len(checkpoints) <= rounds:
+        if parties.deployed and not parties.receipts.has(len(study.sites), "validate"):
             # No site pays for a round until the validator and a quorum have agreed to the run.
             self.progress("Waiting for the parties", 0, 1)
             join = partial(parties.ask, "join", {})
@@ -105,7 +108,8 @@ class Coordinator:
             checkpoint = advance(checkpoint, updates, site_weights(study))
             parties.receipts.save(self.folder)
             stored.add(checkpoint, updates, signatures)
-        self.progress("Training", rounds, rounds)
+        if not study.earlier:
+            self.progress("Training", rounds, rounds)
         return stored.load()
 
     def _value(self, parties: Parties, run: SignedRun) -> None:

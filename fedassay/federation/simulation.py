@@ -4,19 +4,20 @@ import itertools
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
+from fedassay.arrays import Array
+from fedassay.data.records import load_records, require_same_records
 from fedassay.errors import FedassayError, InputError, StudyWarning
 from fedassay.federation.capacity import require_fit_model, require_hardware, require_memory
 from fedassay.federation.folders import Folders
 from fedassay.federation.progress import Progress
 from fedassay.federation.supervisor import supervise
 from fedassay.files import locked, make_folder
-from fedassay.nodes.records import load_records, require_same_records
 from fedassay.study import Study
 
 
@@ -33,11 +34,13 @@ def prepared(
     if seed is not None and type(seed) is not int:
         raise InputError(f"The seed must be a whole number, but is {seed!r}.")
     # This checks it again, since `model_copy` lets a caller change a study without a check.
-    study = study.without_network().with_paths(Path.absolute)
+    if study.earlier and kind != "revaluation":
+        raise InputError("The study values an earlier run. On one machine, use `fedassay revalue`.")
+    study = (study if study.earlier else study.without_network()).with_paths(Path.absolute)
     if not (resumed := not overwrite and folders.unfinished(study, seed, kind=kind)):
         folders.require_free(overwrite=overwrite)
     require_fit_model(study)
-    require_memory(study, processes=4 if kind == "simulation" else len(study.parties) + 3)
+    require_memory(study, processes=len(study.parties) + 3 if kind == "rehearsal" else 4)
     _check_parties(study, folders if resumed else None)
     require_hardware(study.parties.values(), study.device)
     make_folder(folders.root)
@@ -67,22 +70,31 @@ def run_simulation(study: Study, folders: Folders, seed: int | None, progress: P
 
 def _check_parties(study: Study, earlier: Folders | None) -> None:
     """Read every party's file as its node will, and warn of what weakens the guarantee."""
-    held = []
+    held = {}
     for number, (title, party) in enumerate(study.parties.items()):
         records = load_records(study, party, title)
         if earlier:
             require_same_records(earlier.parties(study)[number], records, party)
-        held.append(
-            (title, (os.path.realpath(party.path or ""), party.prefix), records.row_numbers)
-        )
-    for (one, source, rows), (other, other_source, other_rows) in itertools.combinations(held, 2):
-        if source == other_source and (shared := np.isin(rows, other_rows).sum()):
-            _warn(
-                f"{one} and {other} share {shared} rows of {source[0]}. Those patients pay both "
+        held[title] = records.outline()
+    for caution in overlaps(study, held) + study.cautions():
+        _warn(caution)
+
+
+def overlaps(study: Study, held: Mapping[str, tuple[Array, set[str]]]) -> list[str]:
+    """Parties that take the same rows or patients from one file. `held` has `Records.outline`."""
+    found = []
+    for one, other in itertools.combinations(held, 2):
+        parties = study.parties[one], study.parties[other]
+        if len({(os.path.realpath(x.path or ""), x.prefix, x.sheet) for x in parties}) > 1:
+            continue
+        rows, patients = np.isin(held[one][0], held[other][0]).sum(), held[one][1] & held[other][1]
+        if rows or patients:
+            shared = f"{rows} rows" if rows else f"{len(patients)} patients"
+            found.append(
+                f"{one} and {other} share {shared} of {parties[0].path}. Those patients pay both "
                 "parties' epsilon, and the values will be biased."
             )
-    for caution in study.cautions():
-        _warn(caution)
+    return found
 
 
 def _warn(message: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from fedassay.arrays import Array, Arrays
-from fedassay.errors import AlteredError
+from fedassay.errors import AlteredError, InputError
 from fedassay.files import read_json, write_bytes, write_json
 from fedassay.nodes.signed_run import SignedRun
 from fedassay.secure.identity import SIGNATURE_BYTES
@@ -40,6 +40,19 @@ class TrajectoryFolder:
             "sha256": [self._write(0, {"checkpoint": start})],
         }
         write_json(self._manifest, manifest)
+
+    def adopt(self, results: Path, study: Study) -> None:
+        """Copy the finished trajectory that `study` values again from a coordinator's folder."""
+        source = TrajectoryFolder(results / "trajectory")
+        manifest = read_json(source._manifest)
+        whole = len(manifest["sha256"]) == study.training.rounds + 1
+        if not (whole and manifest["study"] == study.original.digest()):
+            raise InputError(
+                f"{results}: holds no finished run of the study that [earlier] describes."
+            )
+        self.path.mkdir(exist_ok=True)
+        for path in [*source.path.glob("round-*"), source._manifest]:
+            write_bytes(self.path / path.name, path.read_bytes())
 
     def add(self, checkpoint: Array, updates: Array, signatures: Array) -> None:
         manifest = read_json(self._manifest)

@@ -75,7 +75,7 @@ def _verify_run(folders: Folders, folder: Path, ledgers: Sequence[Path]) -> Iter
         yield "The run is not finished, so it has no results to check."
     heads = [kept.head(party) for party in range(len(study.parties))]
     homes = [*map(folders.site, study.sites), folders.validator]
-    took_part = [*run.present.any(axis=0), kept.has(len(study.sites), "validate")]
+    took_part = [*map(any, run.present.T), kept.has(len(study.sites), "validate")]
     for title, home, head, signed in zip(study.parties, homes, heads, took_part, strict=True):
         if signed and head == GENESIS:
             raise AlteredError(f"The receipts lack the ledger head that {title} signed.")
@@ -115,6 +115,8 @@ def _check_epsilons(study: Study, kept: Receipts, run: SignedRun) -> None:
     step = site_plan(study)["update"].cost
     plans = [{"update": Allowance(step, int(rounds))} for rounds in run.present.sum(axis=0)]
     for party, plan in enumerate([*plans, validator_plan(study)]):
+        if not study.cost(party)[0]:
+            continue
         least = plan_cost(plan, study.cost(party)[1]).epsilon
         if (signed := kept.reply(party, "spent", {})) and 0 <= signed["epsilon"] < 0.999 * least:
             raise AlteredError(f"The epsilon of {kept.roster.titles[party]} leaves out releases.")
@@ -154,7 +156,8 @@ def _check_ledger(path: Path, study: Study, heads: dict[str, bytes]) -> str:
     ledger = Ledger(path)
     ledger.audit()
     if (
-        study.digest() not in {*ledger.approvals(), *ledger.reservations()}
+        not {study.digest(), study.original.digest()}
+        & {*ledger.approvals(), *ledger.reservations()}
         and ledger.head() != GENESIS
     ):
         raise AlteredError(f"{path}: the ledger knows nothing of this study.")

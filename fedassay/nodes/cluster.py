@@ -53,7 +53,7 @@ class OwnCluster:
             raise InputError(str(error)) from None
 
     def __call__(
-        self, work: Callable[[Array, Array], Output], blocks: Iterable[tuple[Array, Array]]
+        self, work: Callable[..., Output], blocks: Iterable[tuple[Array, ...]]
     ) -> Iterator[Output]:
         from ray.cloudpickle import dumps  # `send` would hand tensors over as shared memory.
 
@@ -145,7 +145,7 @@ def _drive(address: str, pipe: Connection, gpu: bool) -> None:
 
     from fedassay.nodes.workers import on_ray
 
-    def blocks() -> Iterator[tuple[Array, Array]]:
+    def blocks() -> Iterator[tuple[Array, ...]]:
         while True:
             pipe.send(("next", None))
             if (block := pipe.recv()) is None:

@@ -2,7 +2,8 @@
 
 The first is its gradients at all scored checkpoints, sketched if the study says so. The second
 is its values of all sites in all rounds. Each is clipped as a whole, and last of all, so a
-patient moves each sum by at most that sum's clip.
+patient moves each sum by at most that sum's clip. A patient with several rows contributes the mean
+of their clipped vectors, which has the same bound.
 """
 
 from dataclasses import dataclass
@@ -57,13 +58,19 @@ class Contributions:
             return norms, np.linalg.norm(values, axis=1), finite.cpu().numpy()
 
     def sums(
-        self, inputs: Array, labels: Array, *, direction_clip: float, site_clip: float
+        self,
+        inputs: Array,
+        labels: Array,
+        shares: Array | float = 1.0,
+        *,
+        direction_clip: float,
+        site_clip: float,
     ) -> tuple[Array, Array]:
         """The block's clipped sums, (stretches, width) and (rounds + 1, sites)."""
         gradients, norms, values = self._measure(inputs, labels)
-        scales = self.scorer.tensor(clip_scales(norms, direction_clip))
+        scales = self.scorer.tensor(clip_scales(norms, direction_clip) * shares)
         direction = torch.stack([each.double().scaled(scales).sum() for each in gradients])
-        return direction.cpu().numpy(), clipped_sum(values, site_clip).reshape(
+        return direction.cpu().numpy(), clipped_sum(values, site_clip, shares).reshape(
             len(self.points) + 1, -1
         )
 

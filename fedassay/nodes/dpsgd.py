@@ -15,21 +15,24 @@ from opacus.optimizers import DPOptimizer
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from fedassay.arrays import Array
+from fedassay.data.records import Patients
 from fedassay.nodes.workers import block_sizes, cut
 from fedassay.secure.mechanisms import Noise
 from fedassay.sizing import parameter_count
-from fedassay.valuation.gradients import BLANK, cross_entropy
+from fedassay.valuation.gradients import BLANK
 from fedassay.valuation.methods import Scorer
 from fedassay.valuation.models import build_model
+from fedassay.valuation.tasks import loss_of
 
 # Ghost clipping is the faster from here up, by a factor that grows with the model. Below, the two
 # are within a millisecond per thousand records, and the more widely reviewed code is used.
 _GHOST_PARAMETERS = 200
 
-Clipping = Callable[[Array, Array, Array], tuple[torch.Tensor, int]]
-"""From a point, inputs and labels to the sum of clipped gradients, and how many were not finite.
+Clipping = Callable[..., tuple[torch.Tensor, int]]
+"""From a point and a block to the sum of clipped gradients, and how many were not finite.
 
-Sensitivity of the sum, when a blank takes a record's seat: `[training] clip`, at any point.
+Sensitivity of the sum, when blanks take a patient's seats: `[training] clip`, at any point. Each
+row is clipped and then weighted by its share, and a patient's shares add up to 1.
 """
 
 
@@ -59,7 +62,9 @@ def hook_clipping(scorer: Scorer) -> tuple[Clipping, int]:
         optimizer.zero_grad()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook")
-            cross_entropy(hooked(scorer.tensor(inputs)), scorer.tensor(labels)).sum().backward()
+            loss_of(scorer.study.label)(
+                hooked(scorer.tensor(inputs)), scorer.tensor(labels)
+            ).sum().backward()
         # One NaN would otherwise spread to every weight and show that its record was sampled.
         norms = torch.stack([each.flatten(1).norm(dim=1) for each in optimizer.grad_samples])
         broken = ~norms.norm(dim=0).isfinite()
@@ -80,8 +85,12 @@ def ghost_clipping(scorer: Scorer) -> tuple[Clipping, int]:
     factors that were measured are the ones that are summed.
     """
 
-    def clipped_sum(point: Array, inputs: Array, labels: Array) -> tuple[torch.Tensor, int]:
+    def clipped_sum(
+        point: Array, inputs: Array, labels: Array, shares: Array | None = None
+    ) -> tuple[torch.Tensor, int]:
         gradients = scorer.at(inputs, labels)(point).clipped(scorer.study.training.clip)
+        if shares is not None:
+            gradients = gradients.scaled(scorer.tensor(shares))
         return gradients.sum(), _records_among(~gradients.finite, labels)
 
     return clipped_sum, scorer.footprint()
@@ -93,23 +102,40 @@ def _records_among(rows: torch.Tensor, labels: Array) -> int:
 
 def faster_clipping(scorer: Scorer) -> tuple[Clipping, int]:
     """Chosen from the model's size and not by timing, so that seeded runs repeat."""
-    large = parameter_count(scorer.study) >= _GHOST_PARAMETERS
-    return (ghost_clipping if large or scorer.study.model.factory else hook_clipping)(scorer)
+    study = scorer.study
+    plain = parameter_count(study) < _GHOST_PARAMETERS and not (
+        study.model.factory or study.by_patient
+    )
+    return (hook_clipping if plain else ghost_clipping)(scorer)
 
 
 def train_round(
-    scorer: Scorer, checkpoint: Array, inputs: Array, labels: Array, *, declared: int, noise: Noise
+    scorer: Scorer,
+    checkpoint: Array,
+    inputs: Array,
+    labels: Array,
+    *,
+    declared: int,
+    noise: Noise,
+    patients: Patients | None = None,
+    rows: int = 0,
 ) -> Round:
-    """Take the charged number of steps from `checkpoint`. An empty batch is noised too."""
+    """Take the charged number of steps from `checkpoint`. An empty batch is noised too.
+
+    With `patients`, they are what is sampled and `declared`, and `rows` bounds their records.
+    """
     training, (clipped_sum, footprint) = scorer.study.training, faster_clipping(scorer)
     # The divisor is the expected batch size, from the declared count and never the true one.
     step_size = training.learning_rate / (noise.cost.sample_rate * declared)
     point, centre, zeroed = checkpoint, np.zeros(len(checkpoint)), 0
     for _ in range(noise.cost.steps):
         centre += point / noise.cost.steps
-        seats, total = noise.seated_sample(len(labels), declared=declared), np.zeros(len(point))
-        sizes = block_sizes(len(seats), footprint, fixed=len(point))
-        for block in cut(inputs, labels, sizes, seats):
+        if patients:
+            seats = noise.seated_patients(patients.codes, declared=rows)
+        else:
+            seats = noise.seated_sample(len(labels), declared=declared)
+        sizes, total = block_sizes(len(seats), footprint, fixed=len(point)), np.zeros(len(point))
+        for block in cut(inputs, labels, sizes, seats, patients.shares if patients else None):
             block_sum, broken = clipped_sum(point, *block)
             total += block_sum.cpu().numpy()
             zeroed += broken

@@ -66,7 +66,7 @@ def serve_site(validator: Node, channel: Channel) -> None:
         if greeting[1:].hex() == validator.run:  # From `greet`.
             channel.send(np.array(True))
             return
-        released = validator.gate.repeat("direction", greeting[1:])
+        released = validator.directing.repeat("direction", greeting[1:])
     except RefusedError:
         channel.send(np.array(False))
         raise
@@ -125,6 +125,13 @@ def request_values(
     }
     if width := site.study.valuation.sketch:
         columns["sketch_sd"] = scores.reach * math.sqrt(VARIANCE_FACTOR / width)
+    if records.shares is not None:  # A record had only its share of its patient's weight.
+        columns = {
+            name: x * (1 if name == "suspicion" else records.shares) for name, x in columns.items()
+        }
+    if site.study.label.weights:  # A label is no less suspect for being in a common class.
+        power = 1 if site.study.valuation.suspicion == "loss" else 2
+        columns["suspicion"] /= np.array(site.study.label.class_weights)[records.labels] ** power
     return Valued(columns, scores.finite & np.isfinite(columns["value_sd"]), float(count_error))
 
 

@@ -4,14 +4,14 @@ import datetime
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from torch import nn
 
+from fedassay.data.records import FINGERPRINT, Records, load_records, remember_records
 from fedassay.files import write_study
-from fedassay.nodes.records import FINGERPRINT, Records, load_records, remember_records
 from fedassay.nodes.statements import Roster
 from fedassay.nodes.workers import Workers
 from fedassay.sections import Party
@@ -75,6 +75,16 @@ class Node:
     @cached_property
     def gate(self) -> Gate:
         return Gate(Ledger(self.ledger), self.run, self.title, self.seed)
+
+    @cached_property
+    def trained(self) -> Gate:
+        """The gate of the run that did the training."""
+        return replace(self.gate, run=self.study.original.digest())
+
+    @property
+    def directing(self) -> Gate:
+        """The gate of the run that pays for the validator's releases."""
+        return self.trained if self.study.reuses_direction else self.gate
 
     def join(self) -> None:
         """Check the data and the budget, and reserve nothing: the run may yet fail to start."""

@@ -32,6 +32,8 @@ To the dealer go the study's hash, a session's name and declared shapes. The rel
                      asked, and then clipped as one vector               direction_clip
     site_values      values of all sites and rounds, clipped as one      site_clip
 
+A patient with k rows has one term: the mean of the k terms that its rows would have alone.
+
 Each term must depend on its own patient alone, rounding included: see `secure/seating.py`.
 """
 

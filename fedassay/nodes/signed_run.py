@@ -1,7 +1,7 @@
 """A trajectory with its sites' signatures, and what makes one acceptable."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -51,6 +51,7 @@ class SignedRun:
 
     def check(self, study: Study, roster: Roster) -> None:
         """Each round had its quorum, and each site signed its update for that very checkpoint."""
+        roster = replace(roster, study=study.original.digest())
         for number, present in enumerate(self.present):
             updates = self.trajectory.updates[number]
             if present.sum() < study.quorum:
@@ -71,7 +72,7 @@ def require_possible(
     study: Study, site: str, noise_multiplier: float, checkpoint: Array, update: Array
 ) -> None:
     """Reject an update longer than full batches of aligned gradients and the noise could make."""
-    training, declared = study.training, study.sites[site].records
+    training, declared = study.training, study.sites[site].units
     steps, rate = training.local_steps, training.sample_rate
     noise = noise_multiplier * math.sqrt(steps) * (math.sqrt(len(update)) + _NOISE_DEVIATIONS)
     clips = steps * seats_for_sample(declared, rate) + noise

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedassay.arrays import Array, Arrays, digest, require_layout
-from fedassay.files import read_json, write_csv, write_json
-from fedassay.nodes.exchange import Valued, greet, request_values
+from fedassay.errors import RefusedError
+from fedassay.files import read_json, write_json
+from fedassay.nodes.exchange import greet, request_values
 from fedassay.nodes.node import Node
 from fedassay.nodes.releases import site_plan
+from fedassay.nodes.site_files import SiteFiles
 from fedassay.secure.channel import Endpoint
 from fedassay.secure.mechanisms import Noise
-from fedassay.valuation.models import log_probabilities
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Site:
         layout = {"round": (np.int64, ()), "checkpoint": (np.float32, (node.parameters,))}
         require_layout(request, layout, "The coordinator")
         number, checkpoint = int(request["round"]), request["checkpoint"]
+        if node.study.earlier:
+            raise RefusedError("This study values an earlier run, and allows no training.")
         node.reserve(site_plan)
 
         def compute(noise: Noise) -> Arrays:
@@ -43,7 +46,9 @@ class Site:
                 checkpoint,
                 node.records.inputs,
                 node.records.labels,
-                declared=node.party.records,
+                declared=node.party.units,
+                patients=node.records.patients,
+                rows=node.party.records,
                 noise=noise,
             )
             if done.zeroed:
@@ -73,8 +78,7 @@ class Site:
         if summary.exists() and read_json(summary)["trajectory"] == trajectory.hex():
             return {}
         valued = request_values(node, self.name, self.validator, centres, present, trajectory)
-        self._write_values(valued)
-        self._write_labels(checkpoints[-1])
+        SiteFiles(node, valued).write(checkpoints[-1])
         write_json(
             summary,
             {
@@ -89,38 +93,8 @@ class Site:
 
     def _centre(self, number: int, checkpoint: Array, present: bool) -> Array:
         """The ledger refuses any checkpoint but the one that the site was given in that round."""
-        gate, request = self.node.gate, digest(checkpoint)
+        gate, request = self.node.trained, digest(checkpoint)
         if present:
             return gate.repeat("update", request, number=number)["centre"]
         gate.ledger.answer(gate.run, "update", number, request)
         return checkpoint
-
-    def _write_values(self, valued: Valued) -> None:
-        records = self.node.records
-        notes = self._by_row(np.where(valued.finite, "", "gradient not finite"), "no label")
-        columns = {
-            name: self._by_row(np.where(valued.finite, column, np.nan))
-            for name, column in valued.columns.items()
-        }
-        fixed = {name: columns.pop(name) for name in ("value", "value_sd", "suspicion")}
-        write_csv(
-            self.node.folder / "values.csv", {"id": records.ids, **fixed, "note": notes, **columns}
-        )
-
-    def _write_labels(self, checkpoint: Array) -> None:
-        """Each record's label beside the final model's view of it, for reviewing suspects."""
-        node, records = self.node, self.node.records
-        classes = np.array(list(node.study.label.classes), dtype=object)
-        chances = np.exp(log_probabilities(node.model, checkpoint, records.inputs))
-        columns = {
-            "label": classes[records.labels],
-            "predicted": classes[chances.argmax(axis=1)],
-            "label_probability": chances[np.arange(len(chances)), records.labels],
-        }
-        by_row = {name: self._by_row(column) for name, column in columns.items()}
-        write_csv(node.folder / "labels.csv", {"id": records.ids, **by_row})
-
-    def _by_row(self, per_labelled: Array, unlabelled: str = "") -> Array:
-        column = np.full(len(self.node.records.ids), unlabelled, dtype=object)
-        column[self.node.records.labelled] = per_labelled
-        return column

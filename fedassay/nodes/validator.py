@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from fedassay.arrays import Array, Arrays, digest
+from fedassay.data.encoding import as_target
 from fedassay.errors import AlteredError, RefusedError
 from fedassay.files import write_json
 from fedassay.nodes.contributions import Contributions
@@ -19,8 +20,8 @@ from fedassay.nodes.workers import Output, block_sizes, cut
 from fedassay.secure.mechanisms import Noise, noised_count, noised_quantile
 from fedassay.secure.randomness import stream
 from fedassay.secure.seating import EMPTY, seat
-from fedassay.valuation.metrics import measure
-from fedassay.valuation.models import log_probabilities
+from fedassay.valuation import metrics
+from fedassay.valuation.models import outputs
 from fedassay.valuation.trajectory import Trajectory
 
 # A private quantile far in the tail is erratic, so each clip is a multiple of a lower one. At
@@ -47,7 +48,10 @@ class Validator:
             run.check(study, self.node.roster)
         except AlteredError as error:
             raise RefusedError(str(error)) from None
-        self.node.reserve(validator_plan)
+        if study.reuses_direction:
+            self.node.join()
+        else:
+            self.node.reserve(validator_plan)
         releases = _Releases(self.node, run.trajectory, run.present)
         direction, site_values = releases.direction(), releases.site_values()
         if not (self.node.folder / "metrics.json").exists():
@@ -63,14 +67,24 @@ class Validator:
     def _write_metrics(self, releases: "_Releases") -> None:
         """Exact figures for the validator's own folder."""
         node, records = self.node, self.node.records
-        predictions = (
-            log_probabilities(node.model, point, records.inputs)
-            for point in releases.trajectory.checkpoints
-        )
+        label, losses = node.study.label, []
+        for point in releases.trajectory.checkpoints:
+            last = outputs(node.model, point, records.inputs)
+            losses.append(metrics.mean_loss(label, last, records.labels, records.shares))
+        with np.errstate(all="ignore"):
+            if label.range:
+                scores = metrics.regression(
+                    *(as_target(label, x) for x in (last[:, 0], records.labels))
+                )
+            else:
+                scores = metrics.classification(last, records.labels, list(label.classes))
         write_json(
             node.folder / "metrics.json",
             {
-                **measure(predictions, records.labels),
+                "loss_start": losses[0],
+                "loss_end": losses[-1],
+                **scores,
+                "losses": losses,
                 **node.facts(),
                 "not_finite": int((~releases.norms["finite"]).sum()),
                 "noised_count": float(releases.count["count"]),
@@ -110,17 +124,15 @@ class _Releases:
                 "count_error": count["error"],
             }
 
-        return self.node.gate.release(name, request, compute)
+        return self.node.directing.release(name, request, compute)
 
     @cached_property
     def count(self) -> Arrays:
         def compute(noise: Noise) -> Arrays:
-            noised = noised_count(
-                len(self.node.records.labels), noise, most=self.node.party.records
-            )
+            noised = noised_count(self.node.records.units, noise, most=self.node.party.units)
             return {"count": np.array(noised), "error": np.array(noise.sd(1) / noised)}
 
-        return self.node.gate.release("count", self._request, compute)
+        return self.node.directing.release("count", self._request, compute)
 
     @cached_property
     def clips(self) -> dict[str, float]:
@@ -129,19 +141,28 @@ class _Releases:
         def compute(name: str, noise: Noise) -> Arrays:
             if not noise.cost.noise_multiplier:  # Without noise, a clip would only add bias.
                 return {"clip": np.array(math.inf)}
-            quantile = noised_quantile(self.norms[name], noise, quantile=CLIP_QUANTILE, count=count)
+            quantile = noised_quantile(
+                self.norms[name],
+                noise,
+                quantile=CLIP_QUANTILE,
+                count=count,
+                shares=self.node.records.shares,
+            )
             return {"clip": np.array(CLIP_MULTIPLE * quantile)}
 
         return {
-            name: float(self.node.gate.release(name, self._request, partial(compute, name))["clip"])
+            name: float(
+                self.node.directing.release(name, self._request, partial(compute, name))["clip"]
+            )
             for name in ("direction_clip", "site_clip")
         }
 
     @cached_property
     def norms(self) -> Arrays:
-        """Exact, one entry per patient."""
+        """Exact, one entry per record, in the file's order."""
         blocks = zip(*self._over_records(self._contributions.norms), strict=True)
-        columns = (np.concatenate(column)[self._seats != EMPTY] for column in blocks)
+        order = self._seats.argsort()[np.count_nonzero(self._seats == EMPTY) :]
+        columns = (np.concatenate(column)[order] for column in blocks)
         return dict(zip(("direction_clip", "site_clip", "finite"), columns, strict=True))
 
     @cached_property
@@ -152,7 +173,8 @@ class _Releases:
                 self._contributions.sums,
                 direction_clip=self.clips["direction_clip"],
                 site_clip=self.clips["site_clip"],
-            )
+            ),
+            self.node.records.shares,
         )
         direction, site_values = next(blocks)
         for block_direction, block_values in blocks:
@@ -172,11 +194,15 @@ class _Releases:
         node, everyone = self.node, np.arange(len(self.node.records.labels))
         return seat(everyone, node.party.records, stream(node.seed, node.title, "seats"))
 
-    def _over_records(self, work: Callable[[Array, Array], Output]) -> Iterator[Output]:
+    def _over_records(
+        self, work: Callable[..., Output], shares: Array | None = None
+    ) -> Iterator[Output]:
         node = self.node
         sizes = block_sizes(
             node.party.records,
             self._contributions.numbers_per_row // 2,
             fixed=self.trajectory.updates.size,
         )
-        return node.workers(work, cut(node.records.inputs, node.records.labels, sizes, self._seats))
+        return node.workers(
+            work, cut(node.records.inputs, node.records.labels, sizes, self._seats, shares)
+        )

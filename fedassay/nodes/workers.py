@@ -18,7 +18,8 @@ from fedassay.nodes.embedded_ray import embedded_ray
 from fedassay.secure.seating import EMPTY
 from fedassay.valuation.gradients import BLANK
 
-Block = tuple[Array, Array]
+Block = tuple[Array, ...]
+"""Inputs and labels, and where patients have several rows, each row's share of its patient."""
 Output = TypeVar("Output")
 
 BLOCK_NUMBERS = 1 << 22
@@ -26,23 +27,21 @@ _BLOCK_ROWS = 8192
 
 
 class Workers(Protocol):
-    def __call__(
-        self, work: Callable[[Array, Array], Output], blocks: Iterable[Block]
-    ) -> Iterator[Output]:
-        """`work(inputs, labels)` for each block, in order."""
+    def __call__(self, work: Callable[..., Output], blocks: Iterable[Block]) -> Iterator[Output]:
+        """`work(*block)` for each block, in order."""
 
 
-def in_process(work: Callable[[Array, Array], Output], blocks: Iterable[Block]) -> Iterator[Output]:
+def in_process(work: Callable[..., Output], blocks: Iterable[Block]) -> Iterator[Output]:
     return (work(*block) for block in blocks)
 
 
 @ray.remote
-def _task(work: Callable[[Array, Array], Any], inputs: Array, labels: Array) -> Any:
-    return work(inputs, labels)
+def _task(work: Callable[..., Any], *block: Array) -> Any:
+    return work(*block)
 
 
 def on_ray(
-    work: Callable[[Array, Array], Output], blocks: Iterable[Block], *, cpus: int = 0, gpus: int = 0
+    work: Callable[..., Output], blocks: Iterable[Block], *, cpus: int = 0, gpus: int = 0
 ) -> Iterator[Output]:
     """Keep one task per CPU in flight, which bounds both processes and memory.
 
@@ -66,9 +65,7 @@ def on_demand(scratch: Path) -> Iterator[Workers]:
     """An embedded Ray that starts with the first job of several blocks. One block needs none."""
     with ExitStack() as stack:
 
-        def workers(
-            work: Callable[[Array, Array], Output], blocks: Iterable[Block]
-        ) -> Iterator[Output]:
+        def workers(work: Callable[..., Output], blocks: Iterable[Block]) -> Iterator[Output]:
             first = list(itertools.islice(blocks := iter(blocks), 2))
             if len(first) < 2:
                 return in_process(work, first)
@@ -89,7 +86,11 @@ def block_sizes(rows: int, numbers_per_row: int, *, fixed: int = 0) -> list[int]
 
 
 def cut(
-    inputs: Array, labels: Array, sizes: Sequence[int], seats: Array | None = None
+    inputs: Array,
+    labels: Array,
+    sizes: Sequence[int],
+    seats: Array | None = None,
+    shares: Array | None = None,
 ) -> Iterator[Block]:
     """Blocks of these sizes, with a blank record in each empty seat.
 
@@ -102,4 +103,5 @@ def cut(
         empty = (rows == EMPTY) | (rows >= len(labels))
         block = inputs.take(rows, axis=0, mode="clip")
         block[empty] = 0
-        yield block, np.where(empty, BLANK, labels.take(rows, mode="clip"))
+        parts = () if shares is None else (np.where(empty, 0, shares.take(rows, mode="clip")),)
+        yield block, np.where(empty, BLANK, labels.take(rows, mode="clip")), *parts

@@ -1,10 +1,13 @@
 """The three kinds of page. Each function reads one party's folder and no other."""
 
+import base64
+import hashlib
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
+import pandas as pd
 
 from fedassay.federation.folders import Folders
 from fedassay.federation.results import read_table
@@ -12,8 +15,13 @@ from fedassay.files import read_json, read_study, write_bytes
 from fedassay.report import plots, readings
 
 _LISTED = 10
-_SUSPECTS = 20
+_SUSPECTS = 20  # As many as a site keeps thumbnails for.
 _MOST_DROWNED = 2000
+
+_MOST_BROWSED = 50_000
+_COHORTS_LISTED, _SMALLEST_COHORT = 6, 10
+_SCRIPT = Path(__file__).with_name("templates").joinpath("records.js").read_text("utf-8")
+_SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("fedassay.report"),
@@ -35,7 +43,7 @@ def write_reports(folders: Folders) -> None:
 
 def _write(folder: Path, template: str, facts: dict[str, Any], **content: object) -> None:
     page = _templates.get_template(template).render(
-        study=read_study(folder), facts=facts, **content
+        study=read_study(folder), script=_SCRIPT, script_hash=_SCRIPT_HASH, facts=facts, **content
     )
     write_bytes(folder / "report.html", page.encode())
 
@@ -59,13 +67,21 @@ def coordinator_page(folder: Path) -> None:
 
 
 def validator_page(folder: Path) -> None:
-    metrics = read_json(folder / "metrics.json")
+    metrics, label = read_json(folder / "metrics.json"), read_study(folder).label
+    if label.range:
+        axes = f"Predicted {label.column}", f"Mean real {label.column}"
+    elif len(label.classes) == 2:
+        axes = f"Predicted chance of {list(label.classes)[1]}", "How often it happened"
+    else:
+        axes = "Chance given to the likeliest class", "How often it was right"
     _write(
         folder,
         "validator.html",
         metrics,
         cautions=readings.validator_cautions(metrics["count_error"]),
         loss_plot=plots.loss_curve(metrics["losses"]),
+        roc_plot=plots.roc(metrics["roc"]) if metrics.get("roc") else None,
+        calibration_plot=plots.calibration(metrics["calibration"], *axes),
     )
 
 
@@ -82,15 +98,18 @@ def site_page(folder: Path) -> None:
         lambda value: "helped" if value > 0 else "hurt" if value else "no effect"
     )
     scored["verdict"] = signs.mask(lost, readings.DROWNED)
-    by_label = {str(label): rows["value"].to_numpy() for label, rows in scored.groupby("label")}
+    study = read_study(folder)
+    groups = scored.groupby(np.full(len(scored), "any") if study.label.range else "label")
+    by_label = {str(label): rows["value"].to_numpy() for label, rows in groups}
     suspects = scored[scored["label"] != scored["predicted"]]
+    browsed = scored.loc[scored["value"].abs().nlargest(_MOST_BROWSED).index].sort_index()
     drowned = scored[lost]
     _write(
         folder,
         "site.html",
         summary,
         cautions=readings.validator_cautions(summary["count_error"])
-        + readings.absence("This site", summary["absent"], read_study(folder).training.rounds),
+        + readings.absence("This site", summary["absent"], study.training.rounds),
         scored=len(scored),
         not_scored=table.loc[table["note"] != "", "note"].value_counts().to_dict(),
         helpful=int((scored["verdict"] == "helped").sum()),
@@ -103,7 +122,42 @@ def site_page(folder: Path) -> None:
         by_label={label: (len(values), values.mean()) for label, values in by_label.items()},
         most=scored.nlargest(_LISTED, "value").to_dict("records"),
         least=scored.nsmallest(_LISTED, "value").to_dict("records"),
+        browsed=_for_browser(browsed),
+        **_cohorts(read_table(folder / "cohorts.csv"), study.label.column),
+        patients=read_table(folder / "patients.csv")
+        .sort_values("value", ascending=False)
+        .to_dict("records")
+        if study.by_patient
+        else None,
+        thumbnails=read_json(folder / "thumbnails.json")["png"] if study.image else {},
         disputed=len(suspects),
         suspects=suspects.nlargest(_SUSPECTS, "suspicion").to_dict("records"),
         plot=plots.value_distribution(by_label, scored["margin"].median()) if by_label else None,
     )
+
+
+def _for_browser(scored: pd.DataFrame) -> list[list[object]]:
+    short = {
+        name: scored[name].map(lambda x: float(f"{x:.3g}"))
+        for name in ("value", "margin", "suspicion")
+    }
+    rows: list[list[object]] = (
+        scored.assign(**short)[["id", "label", "predicted", *short, "verdict"]].to_numpy().tolist()
+    )
+    return rows
+
+
+def _cohorts(table: pd.DataFrame, label: str) -> dict[str, object]:
+    """All cohorts by column, and those that differ most from records with the same labels."""
+    table = table.assign(margin=readings.Z95 * table["value_sd"])
+    clear = (table["records"] >= _SMALLEST_COHORT) & (table["excess"].abs() > table["margin"])
+    ranked = table[clear & (table["column"] != label)].sort_values("excess", ascending=False)
+    above, below = ranked[ranked["excess"] > 0], ranked[ranked["excess"] < 0]
+    return {
+        "cohorts": {
+            name: rows.to_dict("records") for name, rows in table.groupby("column", sort=False)
+        },
+        "standing_out": pd.concat(
+            [above.head(_COHORTS_LISTED), below.tail(_COHORTS_LISTED)]
+        ).to_dict("records"),
+    }

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ MOST_SERIES = len(_SERIES)
 
 
 @contextmanager
-def _axes(height: float) -> Iterator[Axes]:
+def _axes(height: float, width: float = 8.6) -> Iterator[Axes]:
     style = {
         "svg.fonttype": "none",
         "svg.hashsalt": "fedassay",
@@ -37,7 +38,7 @@ def _axes(height: float) -> Iterator[Axes]:
     }
     with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, in its own fonts.
-        yield Figure(figsize=(8.6, height), layout="constrained").subplots()
+        yield Figure(figsize=(width, height), layout="constrained").subplots()
 
 
 def _address(axes: Axes) -> str:
@@ -123,4 +124,28 @@ def loss_curve(losses: Sequence[float | None]) -> str:
         axes.plot(np.array(losses, dtype=float), color=_SERIES[0], marker="o", markersize=3)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set(xlabel="Round", ylabel="Mean validation loss")
+        return _address(axes)
+
+
+def roc(curves: Mapping[str, Sequence[Sequence[float]]]) -> str:
+    few = len(curves) <= MOST_SERIES
+    with _axes(3.9, width=4.3) as axes:
+        axes.plot([0, 1], [0, 1], color=_GREY, linestyle=":")
+        for (name, rates), colour in zip(
+            curves.items(), itertools.cycle(_SERIES[: MOST_SERIES if few else 1])
+        ):
+            axes.plot(*rates, color=colour, alpha=1 if few else 0.5, label=f" {name[:24]}")
+        axes.set(xlabel="False positive rate", ylabel="True positive rate")
+        if few:
+            axes.legend(loc="lower right")
+        return _address(axes)
+
+
+def calibration(groups: Sequence[Sequence[float | None]], across: str, up: str) -> str:
+    predicted, observed, errors = np.nan_to_num(np.array(groups, dtype=float))
+    ends = [min(*predicted, *observed), max(*predicted, *observed)]
+    with _axes(3.9, width=4.3) as axes:
+        axes.plot(ends, ends, color=_GREY, linestyle=":")
+        axes.errorbar(predicted, observed, Z95 * errors, color=_SERIES[0], marker="o", markersize=4)
+        axes.set(xlabel=across, ylabel=up)
         return _address(axes)

@@ -40,6 +40,15 @@ class Noise:
         seats = seats_for_sample(declared, self.cost.sample_rate)
         return seat(self.sample(count, declared=declared), seats, self._sampling)
 
+    def seated_patients(self, codes: Array, *, declared: int) -> NDArray[np.intp]:
+        """All rows of a Poisson sample of patients. `codes` numbers each row's patient from 0.
+
+        One patient may have nearly every row, so there is a seat for each `declared` row.
+        """
+        chosen = np.zeros(declared, bool)
+        chosen[self.sample(declared)] = True
+        return seat(np.flatnonzero(chosen[codes]), declared, self._sampling)
+
     def sd(self, sensitivity: float) -> float:
         """The standard deviation of the noise on a sum of this L2 sensitivity."""
         return self.cost.noise_multiplier * sensitivity if self.cost.noise_multiplier else 0.0
@@ -67,11 +76,14 @@ def clip_scales(norms: Array, clip: float) -> NDArray[np.float64]:
     return np.where(np.isfinite(norms), scales, 0.0)
 
 
-def clipped_sum(vectors: Array, clip: float) -> NDArray[np.float64]:
-    """The sum of the rows, each clipped to norm `clip`. Sensitivity: `clip`."""
+def clipped_sum(vectors: Array, clip: float, shares: Array | float = 1.0) -> NDArray[np.float64]:
+    """The sum of the rows, each clipped to norm `clip` and weighted by its share.
+
+    Sensitivity: `clip`, for a patient whose rows' shares add up to at most 1.
+    """
     vectors = np.asarray(vectors, dtype=np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
-        scales = clip_scales(np.linalg.norm(vectors, axis=1), clip)
+        scales = clip_scales(np.linalg.norm(vectors, axis=1), clip) * shares
     return np.asarray(scales[scales > 0] @ vectors[scales > 0])
 
 
@@ -80,11 +92,14 @@ def noised_count(count: int, noise: Noise, *, most: int) -> float:
     return float(np.clip(noise.add(count, sensitivity=1), 1, most))
 
 
-def noised_quantile(norms: Array, noise: Noise, *, quantile: float, count: float) -> float:
+def noised_quantile(
+    norms: Array, noise: Noise, *, quantile: float, count: float, shares: Array | None = None
+) -> float:
     """A quantile of one norm per patient, by bisection on a log scale with noised votes.
 
     At each step a patient votes `1 - q` if its norm is at most the candidate and `-q` if not.
-    Sensitivity of a step: q, which is at least one half.
+    Sensitivity of a step: q, which is at least one half. With `shares`, a patient has several
+    norms, and its one vote is split among them.
 
     Above all the norms the votes sum to only `(1 - q) * count`, and one wrong turn there would
     give a useless clip. So q is lowered until that sum stands four deviations clear of the noise.
@@ -94,7 +109,7 @@ def noised_quantile(norms: Array, noise: Noise, *, quantile: float, count: float
     low, high = _QUANTILE_RANGE
     for _ in range(noise.cost.steps):
         candidate = math.sqrt(low * high)
-        votes = np.count_nonzero(norms <= candidate) - q * len(norms)
+        votes = np.sum(((norms <= candidate) - q) * (1 if shares is None else shares))
         if noise.add(votes, sensitivity=q) >= 0:
             high = candidate
         else:

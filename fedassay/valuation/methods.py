@@ -23,6 +23,7 @@ from fedassay.valuation.gradients import BLANK, Network
 from fedassay.valuation.models import build_model
 from fedassay.valuation.pieces import RecordGradients
 from fedassay.valuation.sketch import Sketch
+from fedassay.valuation.tasks import loss_of
 from fedassay.valuation.vetting import vetted
 
 
@@ -54,7 +55,7 @@ def exposure(study: Study) -> float:
     A step draws it with probability q and weights it by lr / (q n), and its site has weight n / N.
     Using the expectation keeps batch membership secret.
     """
-    return study.training.learning_rate * study.training.local_steps / study.records
+    return study.training.learning_rate * study.training.local_steps / study.units
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,14 @@ class Scorer:
 
     def at(self, inputs: Array, labels: Array) -> Callable[[Array], RecordGradients]:
         """The block's gradients as a function of the point."""
+        loss = loss_of(self.study.label)
         if self.study.model.factory:
-            network = Network(own_model(self.study, self.device), hooked=vetted(self.study).hooked)
+            network = Network(
+                own_model(self.study, self.device), loss, hooked=vetted(self.study).hooked
+            )
         else:
             with torch.device("meta"):  # Every parameter comes from the point.
-                network = Network(build_model(self.study))
+                network = Network(build_model(self.study), loss)
         block = self.tensor(inputs), self.tensor(labels)
         return lambda point: network.gradients(self.tensor(point), *block)
 

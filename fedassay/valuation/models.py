@@ -90,10 +90,10 @@ def fixed_digest(
     return digest(np.frombuffer(outline, np.uint8), *frozen).hex()
 
 
-def log_probabilities(model: nn.Module, checkpoint: Array, inputs: Array) -> Array:
-    """Each record's log probability of each class, shape (records, classes)."""
-    parameters = unflatten(model, torch.tensor(checkpoint))
+def outputs(model: nn.Module, checkpoint: Array | None, inputs: Array) -> Array:
+    """The model's outputs at `checkpoint` or at its own weights, shape (records, outputs)."""
+    parameters = {} if checkpoint is None else unflatten(model, torch.tensor(checkpoint))
     blocks = torch.from_numpy(inputs).split(1 + _PREDICTION_NUMBERS // inputs.shape[1])
     with torch.no_grad():
-        logits = torch.cat([torch.func.functional_call(model, parameters, x) for x in blocks])
-    return logits.double().log_softmax(dim=1).numpy()
+        found = torch.cat([torch.func.functional_call(model, parameters, x) for x in blocks])
+    return found.double().numpy()

@@ -10,7 +10,7 @@ from fedassay.study import Study
 
 def site_weights(study: Study) -> Array:
     """Each site's share of the declared records, which weights its updates."""
-    return np.array([site.records / study.records for site in study.sites.values()])
+    return np.array([site.units / study.units for site in study.sites.values()])
 
 
 def advance(checkpoint: Array, updates: Array, weights: Array) -> Array:

@@ -8,12 +8,12 @@ import pytest
 import torch
 from support import all_records, autograd, changed, clipped, image_study, metrics
 
+from fedassay.data.records import load_records
 from fedassay.federation.folders import Folders
 from fedassay.federation.in_process import DirectGrid, run_in_process
 from fedassay.federation.trajectory_files import TrajectoryFolder
 from fedassay.nodes import workers
 from fedassay.nodes.operands import Operands
-from fedassay.nodes.records import load_records
 from fedassay.report.pages import write_reports
 from fedassay.valuation.methods import Scorer
 from fedassay.valuation.models import build_model

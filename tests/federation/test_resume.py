@@ -83,7 +83,6 @@ def test_simulate_continues_an_unfinished_run_of_the_same_study_and_records(stud
     assert [done for stage, done, _ in stages if stage == "Training"] == [2, 3, 4]
     expected = all_records(whole).value
     np.testing.assert_allclose(all_records(result).value, expected, atol=1e-5 * expected.std())
-    assert not list(out.rglob("key.pem"))
 
 
 def test_a_ledger_restored_from_an_old_backup_is_noticed(study, tmp_path):

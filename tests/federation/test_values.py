@@ -18,10 +18,10 @@ from support import (
 )
 
 from fedassay import FedassayError
+from fedassay.data.records import load_records
 from fedassay.federation.in_process import DirectGrid, run_in_process
 from fedassay.federation.trajectory_files import TrajectoryFolder
 from fedassay.nodes import workers
-from fedassay.nodes.records import load_records
 from fedassay.valuation.models import build_model
 
 

@@ -6,7 +6,7 @@ from support import SETTINGS, autograd, changed, random_case
 
 from fedassay.sizing import parameter_count
 from fedassay.valuation.methods import Scorer
-from fedassay.valuation.metrics import measure
+from fedassay.valuation.metrics import classification
 from fedassay.valuation.models import build_model
 
 STUDIES = [
@@ -49,4 +49,6 @@ def test_auc_agrees_with_scikit_learn_under_ties(classes):
     chances = generator.dirichlet(np.ones(classes), 6)[generator.integers(0, 6, 200)]
     labels = generator.integers(0, classes, 200)
     expected = roc_auc_score(labels, chances[:, 1] if classes == 2 else chances, multi_class="ovr")
-    assert measure([np.log(chances)], labels)["auc"] == pytest.approx(expected)
+    assert classification(np.log(chances), labels, "abcde"[: chances.shape[1]])[
+        "auc"
+    ] == pytest.approx(expected)

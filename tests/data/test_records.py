@@ -1,13 +1,21 @@
+import gzip
+import io
 import re
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import changed, edit_rows, set_cell
 
 from fedassay import InputError
-from fedassay.nodes.records import load_records
+from fedassay.data import delimited, limits
+from fedassay.data.cells import read_numbers
+from fedassay.data.records import load_records
+from fedassay.data.tables import Table
 from fedassay.sections import INPUT_NORM
 
 
@@ -70,14 +78,109 @@ FORMS = {
 }
 
 
+def as_workbook(text):
+    """Typed cells under a title, on the second sheet."""
+    file = io.BytesIO()
+    with pd.ExcelWriter(file, engine="openpyxl") as book:
+        pd.DataFrame({"About": ["An export"]}).to_excel(book, sheet_name="Notes")
+        pd.read_csv(io.StringIO(text)).to_excel(
+            book, sheet_name="Data", startrow=2, startcol=1, index=False
+        )
+        book.sheets["Data"]["A1"] = "Patients by age"
+    return file.getvalue()
+
+
+FORMS |= {
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "xlsx": as_workbook,
+    "parquet": lambda text: pd.read_csv(
+        io.StringIO(text), dtype={"dose": "float32", "ward": "category", "age": float}
+    ).to_parquet(),
+}
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_other_forms_of_a_file_read_the_same(study, form):
+    set_cell(study.sites["big"], 3, "age", "NA")
     clean = load(study)
     rewrite(study, FORMS[form])
     again = load(study)
     assert again.ids == clean.ids
     assert np.array_equal(again.inputs, clean.inputs)
     assert np.array_equal(again.labels, clean.labels)
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(
+        st.sampled_from(['"', ",", ",", "\n", "\n", " ", "a", "1", '"b,"', '""', "\t", "\\"]),
+        max_size=14,
+    )
+)
+def test_the_fast_reader_agrees_with_the_careful_one(parts):
+    def outcome():
+        try:
+            table = delimited.read_delimited(Path("x"), "a,b\n" + "".join(parts), ["a", "b"], None)
+        except InputError as error:
+            return str(error)
+        return [[cell.strip() for cell in cells.to_pylist()] for cells in table.columns]
+
+    fast = outcome()
+    with mock.patch.object(delimited, "_by_arrow", return_value=None):
+        assert outcome() == fast
+
+
+@given(st.text("0123456789+-.,eEinfa x_", max_size=6))
+@example("-nan")
+@example("nan(1)")
+def test_a_number_reads_the_same_far_down_a_file_as_at_its_top(cell):
+    def outcome(above):
+        table = Table.of_rows(Path("x"), ["n"], [["1"]] * above + [[cell]])
+        try:
+            return str(read_numbers(table, "n", (), lambda: ".")[-1])
+        except InputError:
+            return "refused"
+
+    assert outcome(0) == outcome(1001)
+
+
+def test_a_site_maps_its_own_names_and_codes(study):
+    clean, wards = load(study), {"a": "1.0", "b": "2", "c": "a"}
+    edit_rows(
+        study.sites["big"],
+        lambda rows: rows.assign(ward=rows.ward.map(wards)).rename(
+            columns={"age": "Alter", "dose": "age"}
+        ),
+    )
+    mapped = load(
+        study,
+        rename={"alter": "age", "age": "dose"},
+        codes={"ward": {"1": "a", "2": "b", "a": "c"}},
+    )
+    assert np.array_equal(mapped.inputs, clean.inputs)
+
+
+def test_two_sheets_that_both_fit_are_not_guessed_between(study):
+    rows = pd.read_csv(path := study.sites["big"].path).assign(id=lambda rows: rows.index + 7)
+    with pd.ExcelWriter(path := path.with_suffix(".xlsx")) as book:
+        rows.to_excel(book, sheet_name="Old", index=False)
+        rows.head(2).assign(id=[7, "007"]).to_excel(book, sheet_name="New", index=False)
+    with pytest.raises(InputError, match="sheets Old, New all fit"):
+        load(study, path=path)
+    assert load(study, path=path, sheet="new").ids == ["7", "007"]
+
+
+@pytest.mark.parametrize("form", ["tabs", "gzip", "xlsx", "parquet"])
+def test_a_file_beyond_the_limits_or_cut_off_is_refused(study, monkeypatch, form):
+    rewrite(study, FORMS[form])
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "TABLE_BYTES", 5000)
+        patch.setattr(limits, "CELLS", 1000)
+        with pytest.raises(InputError, match="the most that fedassay reads"):
+            load(study)
+    (path := study.sites["big"].path).write_bytes(path.read_bytes()[:-12])
+    with pytest.raises(InputError, match=r"big\.csv"):
+        load(study)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +209,7 @@ def test_a_bad_cell_is_named_by_file_row_and_column(study, column, cell, cause):
     ("change", "cause"),
     [
         (lambda text: text.replace("dose", "doze"), "column 'dose' is missing.*'doze'"),
-        (lambda text: text.replace("id,", "id,age,", 1), "'age' appears 2 times"),
+        (lambda text: text.replace("dose", "age", 1), "'age' appears 2 times"),
         (lambda text: text + "x,1,2\n", r"row 241 \(line 242\): 3 cells"),
         (lambda text: text + "x,1,2,5,a,ill\n", "6 cells, but the header has 5"),
         (lambda text: text + 'x,"1,2,a,ill\n', "line 242.*stray quote"),

@@ -3,7 +3,7 @@ import pytest
 from support import image_study
 
 from fedassay import InputError
-from fedassay.nodes.records import load_records
+from fedassay.data.records import load_records
 from fedassay.sections import IMAGE_NORM
 
 
@@ -63,7 +63,7 @@ def test_a_party_can_hold_part_of_an_archive(load):
         (arrays(labels=np.array([None] * 5)), "plain arrays"),
         (arrays(images=np.zeros((5, 3, 8, 10))), r"expects images of shape \[8, 10, 3\]"),
         (arrays(images=np.full((5, 8, 10, 3), "x")), "not numbers"),
-        (arrays(images=np.full((5, 8, 10, 3), np.nan)), "row 1, array 'images'.*not a finite"),
+        (arrays(images=np.full((5, 8, 10, 3), np.nan)), "row 1, column 'images'.*not a finite"),
     ],
 )
 def test_a_bad_archive_is_explained(load, content, cause):

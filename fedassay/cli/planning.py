@@ -1,0 +1,84 @@
+"""The commands that come before a run."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedassay.cli.common import StudyPath, exit_statuses
+from fedassay.errors import InputError
+from fedassay.text import printable
+
+commands = typer.Typer()
+
+
+def _column(text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(metavar="COLUMN", help=text)
+    return option
+
+
+@commands.command()
+def init(
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help="A table for each party, or a pooled one."),
+    ],
+    label: Annotated[str, _column("The outcome to predict.")],
+    validator: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The site, or the file, that validates.")
+    ] = None,
+    site: Annotated[str | None, _column("In a pooled table, each row's site.")] = None,
+    patient: Annotated[str | None, _column("Groups the rows of one patient.")] = None,
+    id: Annotated[str | None, _column("Names a record.")] = None,
+    exclude: Annotated[list[str] | None, _column("Not to be a feature. May be repeated.")] = None,
+    regression: Annotated[
+        bool | None,
+        typer.Option("--regression/--classification", help="By default, judged from the label."),
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="STUDY", help="The file to write.")] = Path(
+        "study.toml"
+    ),
+) -> None:
+    """Draft a commented study from sample files."""
+    with exit_statuses():
+        if out.exists():
+            raise InputError(f"{out}: already exists. Remove it, or choose another with --out.")
+        import tomllib
+
+        from fedassay.files import make_folder, write_bytes
+        from fedassay.planning import drafting
+        from fedassay.study import parse_study
+
+        choices = drafting.Choices(label, validator, site, id, patient, exclude or (), regression)
+        made = drafting.draft(files, out, choices)
+        parse_study(tomllib.loads(text := "\n".join([*made.lines, ""])), "The draft")
+        make_folder(out.parent)
+        write_bytes(out, text.encode())
+        print(f"Wrote {out}.", *map(printable, made.notes), sep="\n")
+        print(f"Warning: {drafting.PUBLIC}", file=sys.stderr)
+        print(f"Next: fedassay check {out}")
+
+
+@commands.command()
+def check(
+    study: StudyPath,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Check one deployed node's part alone.")
+    ] = None,
+) -> None:
+    """Find every problem in a study and its data, and say what to expect. Spends nothing."""
+    with exit_statuses():
+        from fedassay.planning import checking
+        from fedassay.study import load_study
+
+        try:
+            found = checking.check(load_study(study), config)
+            found.problems.raise_any()
+        except InputError as error:
+            for problem in error.problems:
+                print(f"Problem: {printable(problem, most=None)}", file=sys.stderr)
+            raise InputError(f"{len(error.problems)} to fix, and nothing was spent.") from None
+        from fedassay.cli import terminal
+
+        terminal.show_forecast(found)

@@ -1,0 +1,56 @@
+"""Groups of a site's rows by each column of its file, for its own report."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from fedassay.arrays import Array
+from fedassay.data.cells import decimal_mark, is_missing, read_numbers
+from fedassay.data.tables import Table, distinct
+from fedassay.errors import InputError
+from fedassay.study import Study
+from fedassay.text import loose
+
+_MOST_COLUMNS, _MOST_LEVELS, _FEW_NUMBERS = 300, 20, 10
+
+
+def cohorts(study: Study, table: Table) -> Iterator[tuple[str, list[str], Array]]:
+    """Each column's name, its cohorts' names, and each row's cohort. Free text has none."""
+    skipped = {study.table.id, study.table.patient, *(study.features if study.image else ())}
+    for name in [name for name in table.names if name not in skipped][:_MOST_COLUMNS]:
+        rules = study.label if name == study.label.column else study.features.get(name)
+        missing = rules.missing if rules else ()
+        if found := _quarters(table, name, missing) or _levels(table, name, missing):
+            yield name, *found
+
+
+def _quarters(table: Table, name: str, missing: tuple[str, ...]) -> tuple[list[str], Array] | None:
+    with suppress(InputError):
+        numbers = read_numbers(table, name, missing, lambda: decimal_mark(table, [name]))
+        known = numbers[~np.isnan(numbers)]
+        if len(np.unique(known)) > _FEW_NUMBERS:
+            edges = np.unique(np.quantile(known, [0.25, 0.5, 0.75], method="lower"))
+            starts = ["", *(f"over {edge:g}" for edge in edges)]
+            ends = [*(f"up to {edge:g}" for edge in edges), ""]
+            names = [", ".join(filter(None, pair)) for pair in zip(starts, ends, strict=True)]
+            return [*names, "(missing)"], np.where(
+                np.isnan(numbers), len(names), edges.searchsorted(numbers)
+            )
+    return None
+
+
+def _levels(table: Table, name: str, missing: tuple[str, ...]) -> tuple[list[str], Array] | None:
+    spellings, codes = distinct(table[name])
+    if len(spellings) > max(_MOST_LEVELS, len(codes) // 2):
+        return None
+    absent, firsts = set(map(loose, missing)), dict[str, str]()
+    merged = [
+        "(missing)" if is_missing(x) or loose(x) in absent else firsts.setdefault(loose(x), x)
+        for x in spellings
+    ]
+    names, index = np.unique(merged, return_inverse=True)
+    common = np.sort(np.argsort(-np.bincount(index[codes]), kind="stable")[:_MOST_LEVELS])
+    places = np.full(len(names), len(common))
+    places[common] = np.arange(len(common))
+    return [*names[common].tolist(), "(others)"], places[index[codes]]

@@ -1,0 +1,37 @@
+"""Finding a table's header, and a study's columns in it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedassay.errors import InputError
+from fedassay.text import listing, loose, suggestion
+
+TITLE_ROWS = 50
+
+
+def names_found(cells: Sequence[str], needed: Sequence[str]) -> int:
+    return len({loose(cell) for cell in cells} & {loose(name) for name in needed})
+
+
+def find_header(path: Path, first: Sequence[Sequence[str]], needed: Sequence[str]) -> int:
+    """Which of a file's first rows is its header. Those above it are titles."""
+    if not first:
+        raise InputError(f"{path}: the file is empty.")
+    found = [names_found(cells, needed) for cells in first]
+    if not any(found):
+        widest = max(first, key=lambda cells: sum(map(bool, cells)))
+        raise InputError(
+            f"{path}: found no header with the columns {listing(needed)}."
+            + (suggestion(needed[0], widest) or " For a file without one, set [table] columns.")
+        )
+    return found.index(max(found))
+
+
+def position(path: Path, names: Sequence[str], wanted: str) -> int:
+    exact = [index for index, name in enumerate(names) if name == wanted]
+    matches = exact or [index for index, name in enumerate(names) if loose(name) == loose(wanted)]
+    if not matches:
+        raise InputError(f"{path}: column {wanted!r} is missing.{suggestion(wanted, names)}")
+    if len(matches) > 1:
+        raise InputError(f"{path}: column {wanted!r} appears {len(matches)} times.")
+    return matches[0]

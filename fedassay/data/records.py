@@ -1,0 +1,173 @@
+"""A party's records: its rows of a file, checked against the study and encoded."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedassay.arrays import Array, digest
+from fedassay.data.cells import is_missing
+from fedassay.data.encoding import Encoder
+from fedassay.data.selection import in_study_terms, own_rows
+from fedassay.data.tables import Table
+from fedassay.errors import InputError, Problems
+from fedassay.files import read_json, write_json
+from fedassay.sections import Party
+from fedassay.study import Study
+from fedassay.text import loose
+
+FINGERPRINT = "records.json"
+
+
+@dataclass(frozen=True)
+class Patients:
+    """`codes` has each labelled row's patient, as an index into `names`."""
+
+    names: list[str]
+    codes: NDArray[np.intp]
+
+    @cached_property
+    def shares(self) -> NDArray[np.float64]:
+        """Each row's part of its patient's weight and clip. A patient's parts add up to 1."""
+        return np.asarray(1 / np.bincount(self.codes)[self.codes])
+
+
+@dataclass(frozen=True)
+class Records:
+    """All of a party's rows, in file order. `inputs` and `labels` hold the `labelled` ones."""
+
+    table: Table
+    ids: list[str]
+    labelled: NDArray[np.bool_]
+    inputs: NDArray[np.float32]
+    labels: Array
+    patients: Patients | None
+    missing: dict[str, int]
+    clamped: dict[str, int]
+
+    @property
+    def shares(self) -> NDArray[np.float64] | None:
+        return self.patients.shares if self.patients else None
+
+    @property
+    def units(self) -> int:
+        """How many are protected: patients, or else labelled rows."""
+        return len(self.patients.names if self.patients else self.labels)
+
+    def quality(self) -> dict[str, object]:
+        """Exact counts for the party's own report. They never leave it."""
+        return {
+            "rows": len(self.ids),
+            "unlabelled": len(self.ids) - len(self.labels),
+            "patients": self.units if self.patients else None,
+            "missing": self.missing,
+            "clamped": self.clamped,
+        }
+
+    def outline(self) -> tuple[Array, set[str]]:
+        """The rows' numbers in the file, and the patients' names."""
+        return self.table.numbers, set(self.patients.names if self.patients else ())
+
+    def fingerprint(self) -> str:
+        return digest(
+            self.inputs, self.labels, *[self.patients.codes] if self.patients else []
+        ).hex()
+
+
+def load_records(study: Study, party: Party, title: str) -> Records:
+    """Read and encode a party's file. `title` names the party in errors.
+
+    The `InputError` for a bad file lists a problem for each column that has one.
+    """
+    wanted = [study.label.column, *study.features, study.table.id, study.table.patient]
+    problems, names = Problems(), list(dict.fromkeys(filter(None, wanted)))
+    table = in_study_terms(own_rows(study, party, title, names), study, party, names, problems)
+    encoder, present = Encoder(study, table, party.decimal), {*table.names, *table.stacks}
+    features = []
+    if len(table) > (party.records if study.by_patient else party.units):
+        key = "records" if len(table) > party.records else "patients"
+        problems.add(_too_many(party, title, len(table), "rows", key))
+    if study.label.column in present:
+        with problems:
+            labels, labelled = encoder.labels()
+            if not labelled.any():
+                raise InputError(
+                    f"{party.path}: {title} is empty: no row has a label in column "
+                    f"{study.label.column!r}."
+                )
+    for name in (name for name in study.features if name in present):
+        with problems:
+            features.append(encoder.feature(name))
+    if study.table.id in {None, *present}:
+        with problems:
+            files = next(iter(study.features)) if study.image and table.path.is_dir() else None
+            ids = read_ids(table, study.table.id or files)
+    problems.raise_any()
+    patients = _patients(table, study.table.patient, labelled) if study.by_patient else None
+    if patients and len(patients.names) > party.units:
+        raise _too_many(party, title, len(patients.names), "patients", "patients")
+    inputs = encoder.joined(features)
+    return Records(
+        table=replace(table, line=None, stacks={}),
+        ids=ids,
+        labelled=labelled,
+        inputs=inputs if labelled.all() else inputs[labelled],
+        labels=labels[labelled],
+        patients=patients,
+        missing=dict(+encoder.missing),
+        clamped=dict(+encoder.clamped),
+    )
+
+
+def _too_many(party: Party, title: str, count: int, noun: str, key: str) -> InputError:
+    return InputError(
+        f"{party.path}: {title} has {count} {noun}, more than the {getattr(party, key)} that the "
+        f"study declares. Raise its `{key}`, which is a public upper bound."
+    )
+
+
+def read_ids(table: Table, column: str | None) -> list[str]:
+    if column is None:
+        return list(pa.array(table.numbers).cast(pa.string()).to_pylist())
+    ids: list[str] = pc.utf8_trim_whitespace(table[column]).to_pylist()
+    if "" in (seen := set(ids)):
+        raise table.error(column, ids.index(""), "the id is blank.")
+    first: dict[str, int] = {}
+    for index, name in enumerate(ids if len(seen) < len(ids) else ()):
+        if first.setdefault(name, index) != index:
+            earlier = table.numbers[first[name]]
+            raise table.error(column, index, f"duplicate id {name!r}, first used in row {earlier}.")
+    return ids
+
+
+def _patients(table: Table, column: str | None, labelled: NDArray[np.bool_]) -> Patients:
+    """Spellings that differ only in case or spacing are one patient, which is the safe reading."""
+    found: dict[str, tuple[int, str]] = {}
+
+    def number(cell: str) -> int:
+        if is_missing(cell):
+            raise ValueError("the patient is not given, so this row could not be protected.")
+        key = loose(cell) if "." in cell else " ".join(cell.casefold().split())  # 7.0, not 007.
+        return found.setdefault(key, (len(found), cell))[0]
+
+    codes = table.read(column or "", number, np.flatnonzero(labelled))
+    return Patients([name for _, name in found.values()], codes)
+
+
+def remember_records(folder: Path, records: Records) -> None:
+    """Keep the records' hash with the party's own results, which are as private as the records."""
+    write_json(folder / FINGERPRINT, {"sha256": records.fingerprint()})
+
+
+def require_same_records(folder: Path, records: Records, party: Party) -> None:
+    """A run that went on with other records would give values that describe neither set."""
+    path, found = folder / FINGERPRINT, records.fingerprint()
+    if path.exists() and read_json(path)["sha256"] != found:
+        raise InputError(
+            f"{party.path}: has changed since the run in {folder} began. Put the earlier file "
+            "back to continue that run, or start a new one."
+        )

@@ -1,0 +1,89 @@
+"""Valuing a finished run again on this machine, as a study that names the earlier one."""
+
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from fedassay.errors import InputError, StudyWarning
+from fedassay.federation.folders import KEY, LEDGER, Folders
+from fedassay.files import read_study
+from fedassay.sections import Holding
+from fedassay.study import Study, parse_study
+from fedassay.text import listing
+
+
+def follow_up(
+    given: Study,
+    earlier: Folders,
+    valuation: Mapping[str, object],
+    epsilon: float | None,
+    records: Mapping[str, str | os.PathLike[str]],
+) -> Study:
+    """The earlier run's study, with the valuation and the local files of `given`."""
+    if not (earlier.coordinator / "summary.json").is_file():
+        raise InputError(f"{earlier.root}: holds no finished run.")
+    base = read_study(earlier.coordinator).original
+    kept = {"valuation": base.valuation, "validation": base.validation}
+    if given.model_copy(update=kept).without_network().digest() != base.without_network().digest():
+        raise InputError(
+            f"{earlier.root}: is a run of another study. Only [valuation] and [validation] may "
+            "differ from the study that was run."
+        )
+    tables: dict[str, Any] = base.model_dump() | given.model_dump(
+        include={"model", "device", "valuation"}
+    )
+    local = set(Holding.model_fields)
+    for table, party in zip(
+        [*tables["sites"].values(), tables["validator"]], given.parties.values(), strict=True
+    ):
+        table |= party.model_dump(include=local)
+    for name, path in records.items():
+        if name not in given.sites:
+            raise InputError(f"The run has no site {name!r}. Its sites are {listing(given.sites)}.")
+        tables["sites"][name] |= {"path": path, "where": {}, "rows": None, "sheet": None}
+    tables["earlier"] = base.model_dump(include=set(kept))
+    tables["valuation"] |= ({"order": None} if "method" in valuation else {}) | dict(valuation)
+    tables["validation"]["protection"] = given.validation.protection
+    study = parse_study(tables)
+    if epsilon is None and not study.reuses_direction and study.validation.budget < math.inf:
+        raise InputError(
+            "This valuation needs a new direction, which is a new release by the validator. Say "
+            "what it may spend with --epsilon."
+        )
+    if epsilon is None:
+        return study
+    tables["validation"]["epsilon"] = epsilon
+    anew = parse_study(tables)
+    if study.reuses_direction and epsilon <= base.validation.epsilon:
+        warnings.warn(
+            "The stored direction serves, so nothing is spent.", StudyWarning, stacklevel=3
+        )
+        return study
+    return anew
+
+
+def require_apart(study: Study, earlier: Folders, folders: Folders) -> None:
+    for home in earlier.parties(study):
+        if not (ledger := home / LEDGER).is_file():
+            raise InputError(
+                f"{ledger}: no such file, and a run cannot be valued again without it."
+            )
+        if ledger.resolve().is_relative_to(folders.root.resolve()):
+            raise InputError(f"{folders.root}: holds the earlier run. Choose another folder.")
+
+
+def inherit(study: Study, earlier: Folders, folders: Folders) -> None:
+    """The parties go on with their own keys and ledgers, to which the new folder only links."""
+    from fedassay.federation.trajectory_files import TrajectoryFolder  # It loads torch.
+
+    rehearsed = Folders(earlier.root / "rehearsal").parties(study)
+    for old, other, new in zip(
+        earlier.parties(study), rehearsed, folders.parties(study), strict=True
+    ):
+        key = other / KEY if (other / KEY).exists() else old / KEY
+        for target in (key, old / LEDGER):
+            (new / target.name).unlink(missing_ok=True)
+            (new / target.name).symlink_to(os.path.relpath(target.resolve(True), new.resolve()))
+    TrajectoryFolder(folders.coordinator / "trajectory").adopt(earlier.coordinator, study)

@@ -1,0 +1,127 @@
+"""What a site writes to its own folder. None of it is released, and all of it may name patients."""
+
+import base64
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from fedassay.arrays import Array, Arrays
+from fedassay.data.cohorts import cohorts
+from fedassay.data.encoding import as_picture, as_target
+from fedassay.data.records import Patients
+from fedassay.files import write_csv, write_json
+from fedassay.nodes.exchange import Valued
+from fedassay.nodes.node import Node
+from fedassay.valuation.metrics import probabilities
+from fedassay.valuation.models import outputs
+
+SUSPECTS = 20
+_THUMBNAIL = 96
+
+
+@dataclass(frozen=True)
+class SiteFiles:
+    node: Node
+    valued: Valued
+
+    def write(self, checkpoint: Array) -> None:
+        """`checkpoint` is the final model."""
+        columns = {
+            name: np.where(self.valued.finite, column, np.nan)
+            for name, column in self.valued.columns.items()
+        }
+        self._values(columns)
+        self._patients(columns)
+        self._cohorts(columns)
+        self._labels(columns, outputs(self.node.model, checkpoint, self.node.records.inputs))
+
+    def _values(self, columns: Arrays) -> None:
+        notes = self._by_row(np.where(self.valued.finite, "", "gradient not finite"), "no label")
+        by_row = {name: self._by_row(column) for name, column in columns.items()}
+        fixed = {name: by_row.pop(name) for name in ("value", "value_sd", "suspicion")}
+        ids = self.node.records.ids
+        write_csv(self.node.folder / "values.csv", {"id": ids, **fixed, "note": notes, **by_row})
+
+    def _patients(self, columns: Arrays) -> None:
+        """A patient's records share one draw of the noise, so their deviations at most add up."""
+        records = self.node.records
+        if not self.node.study.table.patient:
+            return
+        patients = records.patients or Patients(
+            np.array(records.ids, object)[records.labelled].tolist(), np.arange(len(records.labels))
+        )
+        totals = {
+            name: np.bincount(patients.codes, np.nan_to_num(columns[name])).tolist()
+            for name in ("value", "value_sd")
+        }
+        counts = np.bincount(patients.codes).tolist()
+        write_csv(
+            self.node.folder / "patients.csv",
+            {"patient": patients.names, **totals, "records": counts},
+        )
+
+    def _cohorts(self, columns: Arrays) -> None:
+        """`excess` is the mean value less that of records with the same label."""
+        node, finite = self.node, self.valued.finite
+        values, labels = columns["value"][finite], node.records.labels[finite]
+        if node.study.label.range:  # Tenths of the targets stand in for classes.
+            labels = np.sort(labels).searchsorted(labels) * 10 // max(1, len(labels))
+        usual = np.bincount(labels, values) / np.bincount(labels).clip(min=1)
+        sds = np.hypot(columns["value_sd"], columns.get("sketch_sd", 0))[finite]
+        rows = []
+        for column, names, codes in cohorts(node.study, node.records.table):
+            codes = codes[node.records.labelled][finite]
+            counts, *sums = (
+                np.bincount(codes, x) for x in (None, values, sds, values - usual[labels])
+            )
+            if len(used := np.flatnonzero(counts)) > 1:
+                rows += [
+                    (column, names[n], counts[n], *(x[n] / counts[n] for x in sums)) for n in used
+                ]
+        headings = ("column", "cohort", "records", "value", "value_sd", "excess")
+        table = {name: [row[at] for row in rows] for at, name in enumerate(headings)}
+        write_csv(node.folder / "cohorts.csv", table)
+
+    def _labels(self, columns: Arrays, predicted: Array) -> None:
+        """Each record's label beside the final model's view of it, for reviewing suspects."""
+        study, records = self.node.study, self.node.records
+        if study.label.range:
+            given, expected = (as_target(study.label, x) for x in (records.labels, predicted[:, 0]))
+            views = {
+                "label": np.char.mod("%.6g", given),
+                "predicted": np.char.mod("%.4g", expected),
+            }
+        else:
+            classes, chances = np.array(list(study.label.classes), object), probabilities(predicted)
+            views = {
+                "label": classes[records.labels],
+                "predicted": classes[chances.argmax(axis=1)],
+                "label_probability": chances[np.arange(len(chances)), records.labels],
+            }
+        by_row = {name: self._by_row(column) for name, column in views.items()}
+        write_csv(self.node.folder / "labels.csv", {"id": records.ids, **by_row})
+        if study.image:
+            disputed = np.flatnonzero(self.valued.finite & (views["label"] != views["predicted"]))
+            suspects = disputed[
+                np.argsort(-columns["suspicion"][disputed], kind="stable")[:SUSPECTS]
+            ]
+            rows = np.flatnonzero(records.labelled)
+            pictures = {records.ids[rows[n]]: self._thumbnail(records.inputs[n]) for n in suspects}
+            write_json(self.node.folder / "thumbnails.json", {"png": pictures})
+
+    def _thumbnail(self, inputs: Array) -> str:
+        pixels = as_picture(self.node.study, inputs)
+        image, file = (
+            Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]),
+            io.BytesIO(),
+        )
+        image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+        image.save(file, "PNG")
+        return base64.b64encode(file.getvalue()).decode()
+
+    def _by_row(self, per_labelled: Array, unlabelled: str = "") -> Array:
+        column = np.full(len(self.node.records.ids), unlabelled, dtype=object)
+        column[self.node.records.labelled] = per_labelled
+        return column

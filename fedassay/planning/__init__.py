@@ -1,0 +1,1 @@
+"""Before a run: drafting a study, checking it, and saying what to expect."""

@@ -1,0 +1,72 @@
+"""Every problem that would stop a study, found without spending or writing anything."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from fedassay.data.records import Records, load_records
+from fedassay.deployment.policy import admit, load_config
+from fedassay.errors import Problems
+from fedassay.federation.capacity import require_fit_model, require_hardware, require_memory
+from fedassay.federation.simulation import overlaps
+from fedassay.study import Study
+from fedassay.text import listing
+
+_MUCH = 0.05
+
+
+@dataclass
+class Findings:
+    """`rows` has the exact count of each party whose file was read."""
+
+    study: Study
+    problems: Problems = field(default_factory=Problems)
+    warnings: list[str] = field(default_factory=list)
+    rows: dict[str, int] = field(default_factory=dict)
+
+
+def check(study: Study, config: Path | None) -> Findings:
+    """With a node's `config`, check its policy and its file alone."""
+    found, parties = Findings(study, warnings=study.cautions()), study.parties
+    if config:
+        admission = admit(study, load_config(config))
+        found.study = study = admission.study
+        parties = {admission.title: admission.party}
+    elif study.coordinator:  # Such a study's files are with their parties.
+        parties = {title: party for title, party in parties.items() if party.path}
+    else:
+        with found.problems:
+            require_fit_model(study)
+            require_memory(study)
+    held = {}
+    for title, party in parties.items():
+        with found.problems:
+            records = load_records(study, party, title)
+            held[title] = records.outline()
+            found.rows[title] = len(records.ids)
+            found.warnings += _doubts(study, title, records)
+        with found.problems:
+            require_hardware([party], study.device)
+    found.warnings += overlaps(study, held)
+    if reasons := study.not_private_because(None):
+        found.warnings.append(f"A run would not be private: {'; '.join(reasons)}.")
+    return found
+
+
+def _doubts(study: Study, title: str, records: Records) -> list[str]:
+    rows, doubts = len(records.ids), []
+    if empty := [name for name, count in records.missing.items() if count == rows]:
+        doubts.append(f"At {title}, no row has a value for {listing(empty)}.")
+    cells = rows * (study.inputs if study.image else 1)
+    if clamped := [name for name, count in records.clamped.items() if count > _MUCH * cells]:
+        doubts.append(f"At {title}, {listing(clamped)} is often outside its range. Check the unit.")
+    if len(np.unique(records.labels)) == 1:
+        doubts.append(f"At {title}, every row has the same label.")
+    if 2 * records.units < (declared := study.parties[title].units):
+        key = "patients" if study.by_patient else "records"
+        doubts.append(
+            f"The {records.units:,} {study.unit}s with a label at {title} are far fewer than the "
+            f"{declared:,} declared, which set its weight and noise. Give a closer `{key}`."
+        )
+    return doubts

@@ -1,0 +1,110 @@
+"""What a run will cost and how noisy it will be, from the public study alone.
+
+The rates are those in the performance page, for two cores.
+"""
+
+import math
+from dataclasses import dataclass
+
+from fedassay.nodes.operands import Operands
+from fedassay.nodes.releases import site_plan, validator_plan
+from fedassay.planning.columns import bound
+from fedassay.secure.accounting import Cost, calibrate, epsilon
+from fedassay.secure.seating import seats_for_sample
+from fedassay.sizing import direction_shape, parameter_count, request_bytes
+from fedassay.study import Study
+from fedassay.text import listing
+from fedassay.valuation.methods import Scorer
+from fedassay.valuation.models import build_model
+
+# A party's *signal* is its patients over the noise's deviation, in patients. These are the
+# signals below which runs on real data lost many values, or nearly all, to the noise.
+_WEAK_VALIDATOR, _HOPELESS_VALIDATOR, _WEAK_SITE = 400, 100, 200
+_MOST_MODEL_NOISE = 0.25
+_START_SECONDS, _MESSAGE_SECONDS, _ROW_SECONDS = 30, 0.08, 2.5e-6
+_GRADIENT_RATE, _FACTORED_RATE, _WORD_RATE = 1e10, 1.2e9, 4e7
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """`noise` is the deviation in any one direction of what the party releases, over its clip."""
+
+    title: str
+    units: int
+    epsilon: float
+    delta: float
+    noise: float
+    traffic: float
+
+
+def expectations(study: Study) -> list[Expectation]:
+    training, size = study.training, 4 * parameter_count(study)
+    sampled = training.sample_rate * math.sqrt(training.rounds * training.local_steps)
+    deviations = [site_plan(study)["update"].cost.noise_multiplier / sampled] * len(study.sites)
+    deviations.append(validator_plan(study)["direction"].cost.noise_multiplier)
+    scoring = [
+        8 * (math.prod(direction_shape(study)) + _words(study) * site.records)
+        for site in study.sites.values()
+    ]
+    traffic = [size * (3 * training.rounds + 1) + each for each in scoring]
+    traffic.append(request_bytes(study) + sum(scoring))
+    return [
+        Expectation(title, party.units, *study.cost(n), deviations[n] / party.units, traffic[n])
+        for n, (title, party) in enumerate(study.parties.items())
+    ]
+
+
+def _words(study: Study) -> int:
+    return Operands.of(Scorer(study)).words_per_row if study.validation.protection == "mpc" else 0
+
+
+def simulation_seconds(study: Study) -> float:
+    training, sites, scored = study.training, study.sites.values(), len(study.stretches)
+    rate, rows = (
+        1 if study.by_patient else training.sample_rate,
+        sum(site.records for site in sites),
+    )
+    passes: float = (
+        training.rounds
+        * training.local_steps
+        * sum(seats_for_sample(x.records, rate) for x in sites)
+    )
+    passes += scored * rows + training.rounds * study.validator.records * (3 + len(sites) / 2)
+    scorer = Scorer(study)
+    weights = sum(each.numel() for each in build_model(study).parameters())
+    seconds = passes * (_ROW_SECONDS + (weights + 100 * scorer.footprint()) / _GRADIENT_RATE)
+    if words := _words(study):
+        seconds += rows * (words / _WORD_RATE + math.prod(direction_shape(study)) / _FACTORED_RATE)
+    return _START_SECONDS + _MESSAGE_SECONDS * training.rounds * len(sites) + seconds
+
+
+def noise_warnings(study: Study, expected: list[Expectation]) -> list[str]:
+    *sites, validator = expected
+    found = []
+    if (shortfall := validator.noise * _WEAK_VALIDATOR) > 1:
+        share = "most" if validator.noise * _HOPELESS_VALIDATOR > 1 else "many"
+        found.append(
+            f"The validator's noise will drown {share} of the values. Give it about "
+            f"{bound(int(validator.units * shortfall)):,} {study.unit}s, or raise [validation] "
+            f"epsilon to about {_enough_epsilon(study, shortfall):.3g}. If its data is public, set "
+            'protection = "public".'
+        )
+    if small := [site for site in sites if site.noise * _WEAK_SITE > 1]:
+        found.append(
+            f"Training noise may drown the site value of {listing(x.title for x in small)}. Raise "
+            f"[training] epsilon, or merge sites until each has about "
+            f"{bound(int(small[0].units * small[0].noise * _WEAK_SITE)):,} {study.unit}s."
+        )
+    pooled = math.hypot(*(site.noise * site.units for site in sites)) / study.units
+    if pooled * math.sqrt(parameter_count(study)) > _MOST_MODEL_NOISE:
+        found.append(
+            f"A model of {parameter_count(study):,} trainable parameters will learn little through "
+            "this much noise. Use a smaller one, freeze layers, or raise [training] epsilon."
+        )
+    return found
+
+
+def _enough_epsilon(study: Study, shortfall: float) -> float:
+    validation = study.validation
+    multiplier = calibrate(validation.epsilon, validation.delta) / shortfall
+    return 1.05 * epsilon([Cost(multiplier)], validation.delta)

@@ -1,0 +1,69 @@
+"""Regression, class weights, and the trained model in use."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.metrics import log_loss, r2_score, roc_auc_score
+from support import all_records, changed, edit_rows, metrics, random_case
+
+import fedassay
+from fedassay.federation.in_process import run_in_process
+from fedassay.nodes import dpsgd
+from fedassay.valuation.methods import Scorer
+
+EXACT = {
+    "training": {"epsilon": float("inf"), "sample_rate": 1.0, "rounds": 8},
+    "validation": {"protection": "public"},
+}
+STAY = {"column": "stay", "classes": {}, "range": [-20, 120]}
+
+
+def adds_up(result):
+    drop = metrics(result)["loss_start"] - metrics(result)["loss_end"]
+    sums = [result.sites.value.sum(), all_records(result).value.sum()]
+    return drop > 0 and sums == pytest.approx([drop, drop], rel=0.03)
+
+
+def test_a_regression_predicts_in_the_labels_own_unit(study, tmp_path):
+    for party in study.parties.values():
+        edit_rows(
+            party, lambda rows: rows.assign(stay=rows.age.astype(int) + 3 * rows.dose.astype(float))
+        )
+    result = run_in_process(changed(study, label=STAY, **EXACT), tmp_path / "run")
+    truth, predicted = (
+        pd.read_csv(study.validator.path).stay,
+        fedassay.load_model(result.out).predict(study.validator.path),
+    )
+    assert metrics(result)["r2"] == pytest.approx(r2_score(truth, predicted.prediction), abs=1e-4)
+    assert (metrics(result)["r2"] > 0.95, metrics(result)["auc"]) == (True, None)
+    assert adds_up(result)
+
+
+def test_class_weights_change_the_loss_that_values_explain(study, tmp_path):
+    result = run_in_process(
+        changed(study, label={"weights": {"ill": 4}}, **EXACT), tmp_path / "run"
+    )
+    rows = pd.read_csv(study.validator.path).set_index("id")
+    predicted, ill = fedassay.load_model(result.out).predict(rows), rows.outcome == "ill"
+    weights = np.where(ill, 1, 0.25)
+    expected = log_loss(ill, predicted.p_ill, sample_weight=weights) * weights.mean()
+    assert metrics(result)["loss_end"] == pytest.approx(expected, rel=1e-5)
+    assert metrics(result)["auc"] == pytest.approx(roc_auc_score(ill, predicted.p_ill))
+    assert np.trapezoid(*metrics(result)["roc"]["ill"][::-1]) == pytest.approx(
+        metrics(result)["auc"], abs=0.01
+    )
+    assert (predicted.prediction == "ill").mean() > ill.mean() + 0.1
+    assert predicted.index.equals(rows.index)
+    assert adds_up(result)
+    with pytest.raises(fedassay.InputError, match="'age' is missing"):
+        fedassay.load_model(result.out).predict(rows.drop(columns="age"))
+
+
+@pytest.mark.parametrize("way", [dpsgd.hook_clipping, dpsgd.ghost_clipping])
+@pytest.mark.parametrize("label", [STAY, {"weights": {"ill": 1e6}}])
+def test_the_clip_comes_after_the_weight_or_target_and_a_blank_adds_nothing(study, way, label):
+    study = changed(study, label=label, training={"clip": 0.01})
+    (point, inputs, _), (clipped_sum, _) = random_case(study, 0, 2), way(Scorer(study))
+    labels = np.array([5, -100], np.float32) if study.label.range else np.array([1, -100])
+    assert torch.linalg.norm(clipped_sum(point, inputs, labels)[0]) == pytest.approx(0.01, rel=1e-4)

@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+from commands import invoke
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.datasets import load_diabetes, load_digits
+from support import edit_rows, edit_toml, metrics, patients, set_cell, study_file
+
+import fedassay
+from fedassay.data.records import load_records
+from fedassay.federation.in_process import run_in_process
+from fedassay.planning.columns import bound, outward
+from fedassay.planning.forecast import expectations
+from fedassay.secure.channel import Channel
+
+
+def drafted(tmp_path, *arguments):
+    done = invoke("init", *arguments, "--out", tmp_path / "studies" / "study.toml")
+    assert done.exit_code == 0, done.stderr
+    assert "public" in done.stderr
+    assert invoke("check", tmp_path / "studies" / "study.toml").exit_code == 0
+    return fedassay.load_study(tmp_path / "studies" / "study.toml")
+
+
+@pytest.mark.parametrize(
+    ("load", "score", "least"), [(load_digits, "accuracy", 0.7), (load_diabetes, "r2", 0.05)]
+)
+def test_a_study_runs_as_drafted(tmp_path, load, score, least):
+    rows = load(as_frame=True).frame
+    rows.assign(site=np.resize(["a", "b", "c"], len(rows))).to_csv(tmp_path / "x.csv", index=False)
+    study = drafted(tmp_path, tmp_path / "x.csv", "--label", "target", "--validator", "A")
+    assert (study.validator.name, list(study.sites)) == ("a", ["b", "c"])
+    assert metrics(run_in_process(study, tmp_path / "run", seed=0))[score] > least
+
+
+def test_a_draft_holds_nothing_that_names_a_patient(tmp_path):
+    generator, rows = np.random.default_rng(0), patients("x", 600, 0)
+    rows = rows.assign(
+        PatientID=[f"{n // 2:05d}" for n in range(600)],
+        ward=["SECRET", *rows.ward[1:]],
+        outcome=[*rows.outcome[1:], "SECRET"],
+        note=[f"SECRET {n}" for n in range(600)],
+        surname=generator.choice(["SECRET", "Other"], 600),
+        seen=generator.choice(["2020-01-02", "2020-01-03"], 600),
+        card=generator.permutation(600) * 1000 + 5_000_000,
+        weight=np.where(
+            generator.random(600) < 0.1,
+            "refused",
+            generator.normal(70, 9, 600).round(1).astype(str),
+        ),
+        Hospital=["SECRET", *np.repeat(["../x", 'b"\\', "B'", "judge"], 150)[1:]],
+    )
+    rows.to_csv(tmp_path / "x.csv", index=False, sep=";")
+    study = drafted(tmp_path, tmp_path / "x.csv", "--label", "OUTCOME", "--validator", "judge")
+    assert "SECRET" not in (tmp_path / "studies" / "study.toml").read_text()
+    assert list(study.features) == ["age", "dose", "ward", "weight"]
+    assert (study.table.id, study.table.patient) == ("id", "PatientID")
+    assert set(study.sites) == {"x", "b_", "B'"}
+    records = load_records(study, study.validator, "")
+    assert (len(records.ids), study.validator.records, study.validator.patients) == (150, 160, 80)
+    assert not records.clamped
+
+
+def test_files_become_parties_and_a_missing_choice_is_asked_for(study, tmp_path):
+    files = [party.path for party in study.parties.values()]
+    for arguments, cause in [(["outcom"], "'outcome'"), (["outcome"], "one of big, little, judge")]:
+        done = invoke("init", *files, "--out", tmp_path / "s.toml", "--label", *arguments)
+        assert (done.exit_code, cause in done.stderr) == (2, True)
+    made = drafted(
+        tmp_path, *files, "--label", "outcome", "--validator", "judge.csv", "--exclude", "dose"
+    )
+    assert (list(made.sites), list(made.features)) == (["big", "little"], ["age", "ward"])
+    assert "already exists" in invoke("init", *files, "--label", "x", "--out", files[0]).stderr
+
+
+@given(st.floats(-1e12, 1e12), st.floats(1e-6, 1e12), st.integers(1, 10**9))
+def test_rounding_goes_outward_and_not_far(low, span, count):
+    high = max(low + span, np.nextafter(low, np.inf))
+    start, end = outward(low, high)
+    assert start <= low < high <= end
+    assert end - start <= 2 * (high - low) + 1e-3
+    assert count < bound(count) <= 1.1 * count + 10
+
+
+def test_check_reports_every_problem_at_once_and_writes_nothing(study, tmp_path):
+    set_cell(study.validator, 3, "age", "old")
+    set_cell(study.validator, 9, "ward", "z")
+    edit_rows(study.sites["big"], lambda rows: rows.drop(columns=["dose", "id"]))
+    study.sites["little"].path.unlink()
+    before, done = set(tmp_path.rglob("*")), invoke("check", study_file(study))
+    assert (done.exit_code, done.stderr.count("Problem:"), set(tmp_path.rglob("*"))) == (
+        2,
+        5,
+        before,
+    )
+    edit_toml(study_file(study), lambda x: x.update(nam=1, training={"epsilon": 0, "round": 1}))
+    assert invoke("check", study_file(study)).stderr.count("Problem:") == 3
+
+
+def test_the_advice_against_drowning_works_and_the_traffic_is_about_right(
+    study, tmp_path, monkeypatch
+):
+    path, sent, send = study_file(study), [], Channel.send
+    edit_toml(path, lambda tables: tables["validation"].update(epsilon=0.2))
+    warning = invoke("check", path).stderr
+    assert "drown most" in warning
+    advised = float(warning.split("epsilon to about ")[1].split()[0].rstrip("."))
+    monkeypatch.setattr(Channel, "send", lambda link, x: sent.append(x.nbytes) or send(link, x))
+    clear = []
+    for epsilon in (0.2, advised):
+        edit_toml(path, lambda tables, x=epsilon: tables["validation"].update(epsilon=x))
+        values = run_in_process(fedassay.load_study(path), tmp_path / str(epsilon), seed=0).records(
+            "big"
+        )
+        clear.append((values.value.abs() > 1.96 * values.value_sd).mean())
+    assert clear[0] < 0.5 < clear[1]
+    assert "validator's noise" not in invoke("check", path).stderr
+    assert expectations(study)[-1].traffic == pytest.approx(sum(sent) / 2, rel=0.1)
