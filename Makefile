@@ -24,6 +24,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/commands.py $(STUDY)
 	$(BIN)/python benchmarks/ratios.py
 	$(BIN)/python benchmarks/jobs.py
+	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/rehearsal.py $(STUDY)
 
 constraints: $(READY)

@@ -8,9 +8,10 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import workloads
-from ratios import fastest, timed
+from ratios import timed
 
 import fedassay
 from fedassay.data.records import load_records
@@ -18,8 +19,8 @@ from fedassay.data.records import load_records
 
 def compare(form, study, **options):
     site = study.sites["site1"]
-    ours = fastest(partial(timed, partial(load_records, study, site, "")), 3)[1]
-    theirs = fastest(partial(timed, partial(pd.read_csv, site.path, **options)), 3)[1]
+    readers = partial(load_records, study, site, ""), partial(pd.read_csv, site.path, **options)
+    ours, theirs = np.median([[timed(read)[1] for read in readers] for _ in range(9)], axis=0)
     print(f"{form}: {ours:.2f} s, pandas {theirs:.2f} s ({ours / theirs:.2f} times as long)")
 
 

@@ -1,10 +1,12 @@
 """What a cell means: a level, a number, or nothing."""
 
+import functools
 import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -40,7 +42,8 @@ _ADVICE = "Correct it, or add it to this feature's `missing`."
 _AS_ASCII = {0x2212: "-"} | {0xFEE0 + ord(char): char for char in "0123456789+-.,"}
 _MAYBE_THOUSANDS = r"^\s*[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*$"
 _MARKED = {x: rf"(?i)^\s*[+-]?([0-9]+[{x}][0-9]*|[{x}][0-9]+)(e[+-]?[0-9]+)?\s*$" for x in ".,"}
-_SAMPLE_ROWS = 1000
+_SAMPLE_ROWS, _FEW_SPELLINGS = 1000, 5
+_SWAP_MARKS = bytes.maketrans(b".,", b",.")
 
 
 class Spellings:
@@ -112,8 +115,8 @@ def read_numbers(
 ) -> NDArray[np.float64]:
     """Each row's number, or NaN where it is missing. `decimal` is asked only if it matters."""
     cells, absent = table[column], _USUAL_MISSING | {loose(word) for word in missing}
-    content = bytes(cells.buffers()[2] or b"")
-    mark = decimal() if b"." in content or b"," in content or not content.isascii() else "."
+    content = memoryview(cells.buffers()[2] or b"")
+    mark = decimal() if _may_be_marked(np.frombuffer(content, np.int8)) else "."
 
     def read(cell: str) -> float:
         if _PLAIN[mark].fullmatch(text := cell.translate(_AS_ASCII)):
@@ -125,7 +128,7 @@ def read_numbers(
         cause = f" in a file whose decimal mark is {mark!r}" if _NUMBER.fullmatch(text) else ""
         raise ValueError(f"{cell!r} is not a number{cause}. {_ADVICE}")
 
-    numbers = _plain_numbers(cells, mark)
+    numbers = _plain_numbers(cells, mark, content)
     odd = np.flatnonzero(np.isnan(numbers))
     numbers[odd] = table.read(column, read, odd)
     if codes := [float(word.replace(",", ".")) for word in missing if _NUMBER.fullmatch(word)]:
@@ -135,16 +138,32 @@ def read_numbers(
     return numbers
 
 
-def _plain_numbers(cells: Cells, mark: str) -> NDArray[np.float64]:
+def _may_be_marked(octets: NDArray[np.int8]) -> bool:
+    """Negative octets are not ASCII, and may be a full-width mark."""
+    parts = (octets[:_SAMPLE_ROWS], octets)
+    return any(((x == ord(".")) | (x == ord(",")) | (x < 0)).any() for x in parts)
+
+
+def _plain_numbers(cells: Cells, mark: str, content: memoryview) -> NDArray[np.float64]:
     """The cells that are plainly numbers, and NaN for those that need a closer look."""
-    plain, nothing = f"(?i)^{_PLAIN[mark].pattern}$", pa.scalar(None, pa.string())
-    if mark == ".":  # A pattern is slow, so first try without the odd spellings of the first rows.
-        odd = (head := cells[:_SAMPLE_ROWS]).filter(
-            pc.invert(pc.match_substring_regex(head, plain))
-        )
-        tidy = pc.if_else(pc.is_in(cells, odd.unique()), nothing, cells) if len(odd) else cells
-        with suppress(pa.ArrowInvalid):
-            return np.array(tidy.cast(pa.float64()))
+    if mark == ",":  # With the marks swapped, a point is as wrong as a comma otherwise is.
+        swapped = [None, cells.buffers()[1], pa.py_buffer(bytes(content).translate(_SWAP_MARKS))]
+        cells = pa.Array.from_buffers(pa.string(), len(cells), swapped, offset=cells.offset)
+    plain, head = f"(?i)^{_PLAIN['.'].pattern}$", cells[:_SAMPLE_ROWS]
+    # The pattern is slow, so first try with only the odd spellings of the first rows left out.
+    odd = head.filter(pc.invert(pc.match_substring_regex(head, plain))).unique()
+    with suppress(pa.ArrowInvalid):
+        if len(odd) < _FEW_SPELLINGS:
+            return _parsed(cells, [pc.not_equal(cells, spelling) for spelling in odd])
     cells = pc.utf8_trim_whitespace(cells)
-    tidy = pc.if_else(pc.match_substring_regex(cells, plain), cells, nothing)
-    return np.array(pc.replace_substring(tidy, ",", ".").cast(pa.float64()))
+    return _parsed(cells, [pc.match_substring_regex(cells, plain)])
+
+
+def _parsed(cells: Cells, tests: Sequence[Any]) -> NDArray[np.float64]:
+    if tests:
+        cells = cells if not cells.offset else pa.concat_arrays([cells])
+        passed = functools.reduce(pc.and_, tests).buffers()[1]
+        cells = pa.Array.from_buffers(pa.string(), len(cells), [passed, *cells.buffers()[1:]])
+    numbers = cells.cast(pa.float64())
+    numbers = pc.fill_null(numbers, math.nan) if numbers.null_count else numbers
+    return np.frombuffer(numbers.buffers()[1] or b"", np.float64, len(numbers))  # Ours to change.

@@ -19,12 +19,12 @@ from numpy.typing import NDArray
 from fedassay.arrays import Array
 from fedassay.data.cells import MISSING, decimal_mark, read_levels, read_numbers
 from fedassay.data.images import read_images
-from fedassay.data.tables import Table
+from fedassay.data.tables import Table, threads
 from fedassay.sections import IMAGE_NORM, INPUT_NORM, TARGET_REACH, Feature, Label
 from fedassay.study import Study
 
 _MEAN_REMOVED = 0.75
-_BLOCK_ROWS = 2048
+_BLOCK_NUMBERS = 200_000
 
 
 @dataclass
@@ -56,8 +56,8 @@ class Encoder:
         classes = read_levels(self.table, label.column, meanings, label)
         return classes.astype(np.int64), classes != MISSING
 
-    def feature(self, name: str) -> NDArray[np.float32]:
-        """An image as (rows, inputs). Any other feature's inputs, unscaled, as (inputs, rows)."""
+    def feature(self, name: str) -> Array:
+        """A feature by row: an encoded image, a number in [-1, 1] or NaN, or a level's index."""
         feature = self.study.features[name]
         if feature.shape:
             chunks = read_images(self.table, name, feature.shape)
@@ -65,30 +65,40 @@ class Encoder:
                 [self._image(x, name, feature).astype(np.float32) for x in chunks]
             )
         if feature.range:
-            encoded = np.empty((2, len(self.table)), np.float32)
-            encoded[0] = self._numbers(name, feature)
-            encoded[1] = absent = np.isnan(encoded[0])
-            encoded[0, absent] = 0
+            found = self._numbers(name, feature)
+            self.missing[name] = int(np.count_nonzero(np.isnan(found)))
         else:
             meanings = {level: index for index, level in enumerate(feature.levels or ())}
-            levels = read_levels(self.table, name, meanings, feature)
-            mean, absent = (
-                np.float32(1 / feature.width if feature.width > 1 else 0),
-                levels == MISSING,
-            )
-            encoded = (levels == np.arange(feature.width)[:, None]) - mean
-            encoded[:, absent] = 0
-        self.missing[name] = int(absent.sum())
-        return encoded
+            found = read_levels(self.table, name, meanings, feature)
+            self.missing[name] = int(np.count_nonzero(found == MISSING))
+        return found
 
-    def joined(self, features: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+    def joined(self, features: list[Array]) -> NDArray[np.float32]:
+        """The model's inputs from each `feature`. They are built in blocks that fit the cache."""
         if self.study.image:
             return features[0]
         inputs = np.empty((len(self.table), self.study.inputs), np.float32)
-        scale = INPUT_NORM / math.sqrt(len(features))
-        for start in range(0, len(inputs), _BLOCK_ROWS):  # Transposing is quick within the cache.
-            rows = slice(start, start + _BLOCK_ROWS)
-            inputs[rows] = (np.concatenate([each[:, rows] for each in features]) * scale).T
+        rules, scale = self.study.features.values(), INPUT_NORM / math.sqrt(len(features))
+        ends = np.cumsum([0, *(feature.width for feature in rules)])
+        numeric = ends[:-1][[bool(feature.range) for feature in rules]]
+        size = 1 + _BLOCK_NUMBERS // self.study.inputs
+
+        def fill(start: int) -> None:
+            rows = slice(start, start + size)
+            block = np.empty(inputs[rows].T.shape, np.float32)
+            for at, feature, column in zip(ends, rules, (x[rows] for x in features), strict=False):
+                if feature.range:
+                    block[at] = column
+                else:
+                    own = block[at : at + feature.width]
+                    np.equal(column, np.arange(feature.width)[:, None], out=own)
+                    own -= (column != MISSING) * np.float32((feature.width > 1) / feature.width)
+            block[numeric + 1] = np.isnan(block[numeric])
+            block[np.isnan(block)] = 0
+            np.multiply(block.T, scale, out=inputs[rows])
+
+        with threads() as pool:
+            list(pool.map(fill, range(0, len(inputs), size)))
         return inputs
 
     def _numbers(self, name: str, rules: Feature | Label) -> Array:
@@ -110,10 +120,12 @@ class Encoder:
     def _in_range(self, numbers: Array, name: str, rules: Feature | Label) -> Array:
         """Clamps `numbers` and maps them onto [-1, 1], in place."""
         low, high = rules.range or ()
-        self.clamped[name] += int(np.count_nonzero((numbers < low) | (numbers > high)))
-        numbers.clip(low, high, out=numbers)
+        for outside, end in ((numbers < low, low), (numbers > high, high)):
+            if count := int(np.count_nonzero(outside)):
+                self.clamped[name] += count
+                numbers[outside] = end
         numbers -= low / 2 + high / 2
-        numbers /= (high - low) / 2
+        numbers *= 2 / (high - low)
         return numbers
 
 

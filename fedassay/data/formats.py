@@ -20,7 +20,7 @@ from fedassay.data.images import list_images
 from fedassay.data.tables import Table
 from fedassay.errors import InputError
 from fedassay.sections import Holding
-from fedassay.text import as_text, listing, loose
+from fedassay.text import listing, loose
 
 _ZIP, _OLD_EXCEL, _GZIP, _PARQUET = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1"
 _DAMAGED = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, pa.ArrowException)
@@ -45,7 +45,7 @@ def open_table(
             return _parquet(path)
         limits.require_at_most(path, path.stat().st_size, limits.TABLE_BYTES)
         raw = _gunzipped(path) if magic.startswith(_GZIP) else path.read_bytes()
-        return read_delimited(path, as_text(raw, path), needed, header)
+        return read_delimited(path, raw, needed, header)
     except InputError:
         raise
     except FileNotFoundError:

@@ -13,7 +13,7 @@ from fedassay.arrays import Array, digest
 from fedassay.data.cells import is_missing
 from fedassay.data.encoding import Encoder
 from fedassay.data.selection import in_study_terms, own_rows
-from fedassay.data.tables import Table
+from fedassay.data.tables import Cells, Table, threads
 from fedassay.errors import InputError, Problems
 from fedassay.files import read_json, write_json
 from fedassay.sections import Party
@@ -41,13 +41,17 @@ class Records:
     """All of a party's rows, in file order. `inputs` and `labels` hold the `labelled` ones."""
 
     table: Table
-    ids: list[str]
+    names: Cells
     labelled: NDArray[np.bool_]
     inputs: NDArray[np.float32]
     labels: Array
     patients: Patients | None
     missing: dict[str, int]
     clamped: dict[str, int]
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return list(self.names.to_pylist())
 
     @property
     def shares(self) -> NDArray[np.float64] | None:
@@ -87,39 +91,37 @@ def load_records(study: Study, party: Party, title: str) -> Records:
     problems, names = Problems(), list(dict.fromkeys(filter(None, wanted)))
     table = in_study_terms(own_rows(study, party, title, names), study, party, names, problems)
     encoder, present = Encoder(study, table, party.decimal), {*table.names, *table.stacks}
-    features = []
     if len(table) > (party.records if study.by_patient else party.units):
         key = "records" if len(table) > party.records else "patients"
         problems.add(_too_many(party, title, len(table), "rows", key))
-    if study.label.column in present:
-        with problems:
-            labels, labelled = encoder.labels()
-            if not labelled.any():
-                raise InputError(
-                    f"{party.path}: {title} is empty: no row has a label in column "
-                    f"{study.label.column!r}."
-                )
-    for name in (name for name in study.features if name in present):
-        with problems:
-            features.append(encoder.feature(name))
-    if study.table.id in {None, *present}:
-        with problems:
-            files = next(iter(study.features)) if study.image and table.path.is_dir() else None
-            ids = read_ids(table, study.table.id or files)
+    files = next(iter(study.features)) if study.image and table.path.is_dir() else None
+    with threads() as pool:
+        label = pool.submit(encoder.labels)
+        named = pool.submit(_ids, table, study.table.id or files)
+        features = {name: pool.submit(encoder.feature, name) for name in study.features}
+    for name, job in [(study.label.column, label), *features.items(), (study.table.id, named)]:
+        if name is None or name in present:  # A missing column is already a problem.
+            with problems:
+                job.result()
     problems.raise_any()
+    labels, labelled = label.result()
+    if not labelled.any():
+        raise InputError(
+            f"{party.path}: {title} is empty: no row has a label in column {study.label.column!r}."
+        )
     patients = _patients(table, study.table.patient, labelled) if study.by_patient else None
     if patients and len(patients.names) > party.units:
         raise _too_many(party, title, len(patients.names), "patients", "patients")
-    inputs = encoder.joined(features)
+    inputs = encoder.joined([job.result() for job in features.values()])
     return Records(
         table=replace(table, line=None, stacks={}),
-        ids=ids,
+        names=named.result(),
         labelled=labelled,
         inputs=inputs if labelled.all() else inputs[labelled],
         labels=labels[labelled],
         patients=patients,
-        missing=dict(+encoder.missing),
-        clamped=dict(+encoder.clamped),
+        missing={name: encoder.missing[name] for name in names if encoder.missing[name]},
+        clamped={name: encoder.clamped[name] for name in names if encoder.clamped[name]},
     )
 
 
@@ -130,18 +132,18 @@ def _too_many(party: Party, title: str, count: int, noun: str, key: str) -> Inpu
     )
 
 
-def read_ids(table: Table, column: str | None) -> list[str]:
+def _ids(table: Table, column: str | None) -> Cells:
     if column is None:
-        return list(pa.array(table.numbers).cast(pa.string()).to_pylist())
-    ids: list[str] = pc.utf8_trim_whitespace(table[column]).to_pylist()
-    if "" in (seen := set(ids)):
-        raise table.error(column, ids.index(""), "the id is blank.")
+        return pa.array(table.numbers).cast(pa.string())
+    cells = pc.utf8_trim_whitespace(table[column])
+    if (blank := pc.index(cells, "").as_py()) >= 0:
+        raise table.error(column, blank, "the id is blank.")
     first: dict[str, int] = {}
-    for index, name in enumerate(ids if len(seen) < len(ids) else ()):
+    for index, name in enumerate(cells.to_pylist() if len(cells.unique()) < len(cells) else ()):
         if first.setdefault(name, index) != index:
             earlier = table.numbers[first[name]]
             raise table.error(column, index, f"duplicate id {name!r}, first used in row {earlier}.")
-    return ids
+    return cells
 
 
 def _patients(table: Table, column: str | None, labelled: NDArray[np.bool_]) -> Patients:

@@ -1,6 +1,7 @@
 """A table in any format, as columns of text."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,11 @@ from fedassay.errors import InputError
 
 Cells = Any
 """An Arrow array of strings, without nulls."""
+
+
+def threads() -> ThreadPoolExecutor:
+    """For work in Arrow and NumPy, which lets other threads run."""
+    return ThreadPoolExecutor(min(8, pa.cpu_count()))
 
 
 def as_cells(texts: Sequence[str]) -> Cells:

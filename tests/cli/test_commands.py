@@ -25,13 +25,13 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_the_demo_runs_from_a_wheel_and_finds_what_was_planted(tmp_path, survivors):
+def test_the_demo_runs_from_a_wheel_on_loopback_and_finds_what_was_planted(tmp_path, survivors):
     (wheel,) = WheelBuilder(str(Path(__file__).parents[2])).build(
         directory=str(tmp_path), versions=["standard"]
     )
     shutil.unpack_archive(wheel, tmp_path / "installed", "zip")
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
-    done = run("demo", "--seed", 0, cwd=tmp_path, env=environment)
+    done, _ = run_on_loopback_alone("demo", "--seed", 0, cwd=tmp_path, env=environment)
     assert done.returncode == 0, done.stderr
     assert not survivors()
     assert "Training" in done.stderr
@@ -75,10 +75,6 @@ def test_the_engine_gives_the_same_values_as_direct_calls(study, tmp_path, survi
         assert (result.out / "coordinator" / name).exists()
     with pytest.raises(fedassay.InputError, match="no site 'nowhere'"):
         result.records("nowhere")
-
-
-def test_a_run_touches_only_loopback(study, tmp_path):
-    run_on_loopback_alone("simulate", study_file(study), "--out", tmp_path / "run")
 
 
 @pytest.mark.parametrize(

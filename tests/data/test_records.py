@@ -113,14 +113,18 @@ def test_other_forms_of_a_file_read_the_same(study, form):
 @settings(max_examples=400)
 @given(
     st.lists(
-        st.sampled_from(['"', ",", ",", "\n", "\n", " ", "a", "1", '"b,"', '""', "\t", "\\"]),
+        st.sampled_from(
+            ['"', ",", ",", "\n", "\n", " ", "a", "1", '"b,"', '""', "\t", "\r\n", "\r", "\\"]
+        ),
         max_size=14,
     )
 )
 def test_the_fast_reader_agrees_with_the_careful_one(parts):
     def outcome():
         try:
-            table = delimited.read_delimited(Path("x"), "a,b\n" + "".join(parts), ["a", "b"], None)
+            table = delimited.read_delimited(
+                Path("x"), f"a,b\n{''.join(parts)}".encode(), ["a", "b"], None
+            )
         except InputError as error:
             return str(error)
         return [[cell.strip() for cell in cells.to_pylist()] for cells in table.columns]

@@ -2,7 +2,7 @@
 
 import json
 
-from commands import can_isolate, invoke, run, run_on_loopback_alone
+from commands import invoke, run_on_loopback_alone
 from scipy.stats import spearmanr
 from support import all_records, entries, metrics, study_file
 
@@ -10,16 +10,15 @@ import fedassay
 from fedassay.federation.in_process import run_in_process
 
 
-def test_a_rehearsal_gives_the_usual_results_and_touches_only_loopback(study, tmp_path, survivors):
+def test_a_rehearsal_gives_the_usual_results_and_touches_only_loopback(
+    study, tmp_path, survivors, no_engine
+):
     path, out = study_file(study), tmp_path / "run"
     # So many declared rows make several blocks, for which that site starts its Ray.
     text = path.read_text().replace("records = 260", "records = 9000")
     path.write_text(text.replace("[training]", "[training]\nepsilon = 50.0\nsample_rate = 1"))
-    if can_isolate():
-        done, calls = run_on_loopback_alone("rehearse", path, "--out", out)
-        assert "sockets/raylet" in calls
-    else:
-        done = run("rehearse", path, "--out", out)
+    done, calls = run_on_loopback_alone("rehearse", path, "--out", out)
+    assert calls is None or "sockets/raylet" in calls
     assert done.returncode == 0, done.stderr
     assert not survivors()
 
@@ -44,5 +43,8 @@ def test_a_rehearsal_gives_the_usual_results_and_touches_only_loopback(study, tm
     assert (verified.exit_code, verified.stdout.count("The ledger of")) == (0, 3)
     assert "pinned certificates" in verified.stdout
     assert "4 of 4" in invoke("budget", out / "rehearsal" / "sites" / "big" / "node.toml").stdout
+    revalued = fedassay.revalue(fedassay.load_study(path), out, tmp_path / "again")
+    assert revalued.sites.equals(result.sites)
+    assert invoke("verify", revalued.out).exit_code == 0
     again = invoke("rehearse", path, "--out", out)
     assert (again.exit_code, "not empty" in again.stderr) == (2, True)

@@ -66,7 +66,9 @@ def dying_in_round(number):
     return Dying
 
 
-def test_simulate_continues_an_unfinished_run_of_the_same_study_and_records(study, tmp_path):
+def test_simulate_continues_an_unfinished_run_of_the_same_study_and_records(
+    study, tmp_path, no_engine
+):
     out, whole = tmp_path / "run", run_in_process(study, tmp_path / "whole", seed=1)
     with pytest.raises(Killed):
         run_in_process(study, out, seed=1, grid=dying_in_round(3))

@@ -95,7 +95,7 @@ def cluster():
 
 
 def test_a_worker_killed_in_mid_job_changes_no_value_and_no_charge(cluster, study, tmp_path):
-    big = study.sites["big"].model_dump() | {"records": 90_000}  # So that it has many blocks.
+    big = study.sites["big"].model_dump() | {"records": 50_000}  # So that it has many blocks.
     expected = run_in_process(changed(study, sites={"big": big}), tmp_path / "direct", seed=0)
     own = changed(
         study,

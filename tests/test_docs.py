@@ -1,0 +1,157 @@
+"""The commands, code and studies in the README and the docs, run as they are written."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from commands import COMMAND, invoke
+from support import edit_toml, entries, patients
+
+import fedassay
+from fedassay.deployment.provisioning import on_loopback
+from fedassay.study import parse_study
+
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+DEPLOYING = ["docs/deployment.md", "docs/operations.md"]
+# These take a minute each on Flower's engine or real servers, where other tests run them.
+STAND_INS = {"rehearse": "simulate"}
+
+
+def blocks(page, *kinds):
+    found = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    return [(kind, text) for kind, text in found if kind in kinds]
+
+
+def commands(text):
+    return [shlex.split(line, comments=True) for line in text.splitlines()]
+
+
+def perform(program, *arguments):
+    if program == "fedassay":
+        done = invoke(STAND_INS.get(arguments[0], arguments[0]), *arguments[1:])
+        assert done.exit_code == 0, done.stderr
+    elif program == "make":  # CI itself runs these, or they are benchmarks.
+        subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
+    elif program == "python":
+        assert (ROOT / arguments[0]).is_file()
+    else:
+        assert (program, arguments[0]) in [("pip", "install"), ("apt-get", "install")]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, no_engine):
+    """The files that the pages suppose the reader to have."""
+    monkeypatch.chdir(tmp_path)
+    tables = {x: patients(x, 200, n) for n, x in enumerate(["north", "south", "central", "new"])}
+    for name, table in tables.items():
+        table.to_csv(f"{name}.csv", index=False)
+    pd.concat(x.assign(hospital=name) for name, x in tables.items()).to_csv(
+        "patients.csv", index=False
+    )
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if x not in DEPLOYING and blocks(x, "sh", "python")]
+)
+def test_commands_and_code_run(page, folder):
+    for kind, text in blocks(page, "sh", "python"):
+        if kind == "python":
+            exec(text, {})
+        for command in commands(text) if kind == "sh" else ():
+            perform(*command)
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if x != DEPLOYING[0] and blocks(x, "toml")])
+def test_studies_are_valid(page):
+    whole = tomllib.loads(blocks("docs/study-file.md", "toml")[0][1])
+    for _, text in blocks(page, "toml"):
+        tables = tomllib.loads(text)
+        assert parse_study(tables if "name" in tables else whole | tables).sites
+
+
+def test_the_documented_factory_runs_from_beside_its_study(folder):
+    (_, table), (_, code) = blocks("docs/own-model.md", "toml", "python")
+    perform(*commands(blocks("README.md", "sh")[1][1])[1])
+    (folder / "models.py").write_text(code)
+    edit_toml(folder / "study.toml", lambda tables: tables.update(tomllib.loads(table)))
+    result = fedassay.simulate(study := fedassay.load_study("study.toml"), "run")
+    with pytest.raises(fedassay.InputError, match="pass the study"):
+        fedassay.load_model(result.out)
+    assert np.isfinite(fedassay.load_model(result.out, study).predict("new.csv").p_ill).all()
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, "CONTRIBUTING.md", *map(str, ROOT.glob("examples/*/*.md"))]
+)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists()
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [
+            re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
+        ]
+
+
+def test_the_operators_guide_leads_to_a_verified_run_and_a_follow_up(folder, survivors):
+    rehearse, keys, ledger, approve, start, verify = (
+        commands(x) for _, x in blocks(DEPLOYING[0], "sh")
+    )
+    perform(
+        *["fedassay", "init", "north.csv", "central.csv", "--label=outcome", "--validator=central"]
+    )
+    edit_toml(
+        study := folder / "study.toml", lambda x: x["training"].update(rounds=2, sample_rate=1.0)
+    )
+    for command in rehearse:
+        perform(*command)
+
+    def for_each(names, command):
+        return [[word.replace("north", name) for word in command] for name in names]
+
+    nodes = ["north", "central"]
+    (folder / "certificates").mkdir()
+    for command in for_each([*nodes, "hub", "notary"], *keys):
+        perform(*command)
+        shutil.copy(f"{command[-1]}/certificate.pem", f"certificates/{command[-1]}.pem")
+    network = re.sub(r"\w+\.example\.org:\d+", on_loopback, blocks(DEPLOYING[0], "toml")[0][1])
+    edit_toml(study, lambda tables: tables.update(tomllib.loads(network)))
+    for name, command in zip(nodes, for_each(nodes, *ledger), strict=True):
+        template = (ROOT / "deploy" / "node.toml").read_text().replace("/var/lib/fedassay/", "")
+        Path(name, "node.toml").write_text(template.replace("/srv/records/patients", f"../{name}"))
+        shutil.copy("certificates/notary.pem", f"{name}/dealer.pem")
+        perform(*command)
+
+    def run_study(*more):
+        for command in for_each(nodes, *approve):
+            perform(*command, "--hash", fedassay.load_study(study).digest())
+        roles = [start[1], [*start[0], *more], *for_each(nodes, start[2])]
+        dealer, *others = (subprocess.Popen([COMMAND, *role[1:]]) for role in roles)
+        try:
+            assert [job.wait(300) for job in others] == [0, 0, 0]
+        finally:
+            for job in (dealer, *others):
+                job.terminate()
+        assert dealer.wait(60) == 0
+        perform(*verify[0])
+
+    run_study()
+    for results in ("results", "north/results", "central/results"):
+        assert Path(results, "report.html").exists()
+        Path(results).rename(f"{results}-earlier")
+    edit_toml(
+        study, lambda tables: tables.update(tomllib.loads(blocks(DEPLOYING[1], "toml")[0][1]))
+    )
+    run_study("--earlier", "results-earlier")
+    assert [len(entries(folder / name, "charge")) for name in nodes] == [2, 10]
+    for _, text in blocks(DEPLOYING[1], "sh"):
+        perform(*commands(text)[0])
+    assert not survivors()
