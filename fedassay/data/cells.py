@@ -111,7 +111,12 @@ def decimal_mark(table: Table, columns: Sequence[str]) -> str:
 
 
 def read_numbers(
-    table: Table, column: str, missing: Sequence[str], decimal: Callable[[], str]
+    table: Table,
+    column: str,
+    missing: Sequence[str],
+    decimal: Callable[[], str],
+    *,
+    others_missing: bool = False,
 ) -> NDArray[np.float64]:
     """Each row's number, or NaN where it is missing. `decimal` is asked only if it matters."""
     cells, absent = table[column], _USUAL_MISSING | {loose(word) for word in missing}
@@ -121,7 +126,7 @@ def read_numbers(
     def read(cell: str) -> float:
         if _PLAIN[mark].fullmatch(text := cell.translate(_AS_ASCII)):
             return float(text.replace(",", "."))
-        if loose(cell) in absent:
+        if loose(cell) in absent or (others_missing and not _NUMBER.fullmatch(text)):
             return math.nan
         if text.lstrip("+-").casefold() in ("inf", "infinity", "\N{INFINITY}"):
             return math.inf

@@ -102,7 +102,9 @@ class Encoder:
         return inputs
 
     def _numbers(self, name: str, rules: Feature | Label) -> Array:
-        numbers = read_numbers(self.table, name, rules.missing, lambda: self._mark)
+        numbers = read_numbers(
+            self.table, name, rules.missing, lambda: self._mark, others_missing=rules.others_missing
+        )
         return self._in_range(numbers, name, rules)
 
     def _image(self, chunk: Array, name: str, feature: Feature) -> Array:

@@ -83,14 +83,17 @@ class Column:
 
     @property
     def numeric(self) -> bool:
-        """Numbers, but for one or two common words that stand for a missing one."""
-        few = len(self.words) <= 2 and all(self._spellings[x] >= RARE for x in self.words)
-        return bool(self._spellings) and (not self.words or (few and len(self._spellings) > RARE))
+        """Numbers, but perhaps for a minority of words such as `refused` or `<0.5`."""
+        worded = sum(self._spellings[word] for word in self.words)
+        many = (
+            len(self._spellings) - len(self.words) > RARE and 3 * worded < self._spellings.total()
+        )
+        return bool(self._spellings) and (many or not worded)
 
     @cached_property
     def numbers(self) -> Array:
         found = [
-            read_numbers(x, self.name, self.words, partial(decimal_mark, x, x.names))
+            read_numbers(x, self.name, (), partial(decimal_mark, x, x.names), others_missing=True)
             for x in self.tables
         ]
         return (joined := np.concatenate(found))[~np.isnan(joined)]
@@ -169,7 +172,7 @@ class Column:
 
     def as_number(self) -> dict[str, object]:
         ends = outward(self.numbers.min(), self.numbers.max())
-        return {"range": ends} | ({"missing": self.words} if self.words else {})
+        return {"range": ends} | ({"others_missing": True} if self.words else {})
 
     def as_category(self, key: str) -> dict[str, object]:
         rare = len(self.levels) < len(self.counts)

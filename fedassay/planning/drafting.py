@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fedassay.data.cells import Spellings
+from fedassay.data.cells import Spellings, is_missing
 from fedassay.data.formats import open_table
 from fedassay.data.headers import position
 from fedassay.data.tables import Table, distinct
@@ -67,10 +67,10 @@ def _toml(value: object) -> str:
 def draft(paths: Sequence[Path], out: Path, choices: Choices) -> Draft:
     tables = [open_table(path, [choices.label], Holding()) for path in paths]
     for table in tables:
-        if not len(table) or table.stacks or table.path.is_dir():
-            raise InputError(
-                f"{table.path}: has no rows of a table. Write a study of images by hand."
-            )
+        if not len(table) or table.read(choices.label, is_missing).all():
+            raise InputError(f"{table.path}: no row has a label in column {choices.label!r}.")
+        if table.path.suffix.lower() == ".npz" or table.path.is_dir():
+            raise InputError(f"{table.path}: is not a table. Write a study of images by hand.")
     first, made = tables[0], Draft()
 
     def named(name: str | None) -> str | None:
@@ -80,10 +80,14 @@ def draft(paths: Sequence[Path], out: Path, choices: Choices) -> Draft:
     if site is None and len(tables) == 1:
         site = next((name for name in first.names if loose(name) in _SITE_COLUMNS), None)
     shared = [x for x in first.names if x and all(loose(x) in map(loose, t.names) for t in tables)]
-    columns = {name: Column(name, tables) for name in shared}
+    # Rows without a label are never used, and one may be a line of totals.
+    used = [table.where(~table.read(label, is_missing)) for table in tables]
+    columns = {name: Column(name, used) for name in shared}
     others = [each for name, each in columns.items() if name not in (label, site)]
     patient = named(choices.patient) or next((x.name for x in others if x.names_patients), None)
-    row_id = named(choices.id) or next((x.name for x in others if x.is_key and x.unique), None)
+    row_id = named(choices.id) or next(
+        (x.name for x in others if x.is_key and Column(x.name, tables).unique), None
+    )
     left_out = dict.fromkeys(
         (x for x in first.names if x and x not in shared), "is not in every file"
     )
@@ -135,6 +139,8 @@ def draft(paths: Sequence[Path], out: Path, choices: Choices) -> Draft:
         if patient
         else "Each row is taken to be another patient. If not, pass --patient.",
     ]
+    if worded := [name for name in features if columns[name].numeric and columns[name].words]:
+        made.notes.append(f"Text among the numbers is read as missing in: {listing(worded)}.")
     for cause in dict.fromkeys(left_out.values()):
         names = listing(name for name in left_out if left_out[name] == cause)
         made.notes.append(f"Left out, as each {cause}: {names}.")
@@ -145,7 +151,8 @@ _NO_PATIENT = 'If a patient can have several rows, add: patient = "COLUMN"'
 _FEATURES = f"""\
 Remove any column that is known only after the outcome.
 A number outside its `range` is clamped. List codes such as 999 in `missing`, and narrow the range.
-Levels with fewer than {RARE} rows are left out, and `others_missing` reads them as missing."""
+Levels with fewer than {RARE} rows are left out. `others_missing` reads them, or text among numbers,
+as missing."""
 _EPSILON = "Epsilon is what each site spends. Lower is more private, and gives noisier results."
 _VALIDATION = "What the validator spends. `fedassay check` says whether the noise will be too much."
 
