@@ -69,7 +69,7 @@ def revalue(
     """
     earlier, folders = Folders(Path(run)), Folders(Path(out))
     study = revaluation.follow_up(study, earlier, valuation, epsilon, records or {})
-    revaluation.require_apart(study, earlier, folders)
+    revaluation.require_continuity(study, earlier, folders, records or {})
     seed = read_json(earlier.coordinator / "run.json")["seed"]
     with prepared(study, folders, seed, overwrite=overwrite, kind="revaluation") as (study, _):
         progress("Starting the parties", 0, 1)

@@ -1,7 +1,5 @@
 """Writing files whole or not at all, and reading stored formats by version."""
 
-import codecs
-import csv
 import fcntl
 import json
 import math
@@ -16,6 +14,7 @@ from fedassay.errors import FedassayError, InputError
 from fedassay.study import Study, parse_study
 
 FORMAT = 1
+_SEPARATOR = re.compile(r'[",;\t\r\n]')
 FORMULA = re.compile(r"(?![+-][0-9]+(\.[0-9]+)?\Z)'*\s*[=+@\uff1d\uff0b\uff0d\uff20-]")
 """Text that gets one more apostrophe in front in a CSV file. A signed number needs none."""
 
@@ -105,15 +104,16 @@ def read_study(folder: Path) -> Study:
 def write_csv(path: Path, columns: Mapping[str, Iterable[object]]) -> None:
     """Write UTF-8 columns, with NaN as an empty cell, and no text that a spreadsheet would run."""
     with _replacing(path) as file:
-        writer = csv.writer(codecs.getwriter("utf-8")(file), lineterminator="\n")
-        writer.writerow(columns)
-        writer.writerows(zip(*(map(_cell, cells) for cells in columns.values()), strict=True))
+        rows = zip(*(map(_cell, [name, *cells]) for name, cells in columns.items()), strict=True)
+        file.writelines(f"{','.join(row)}\n".encode() for row in rows)
 
 
-def _cell(value: object) -> object:
-    if isinstance(value, str):
-        return f"'{value}" if FORMULA.match(value) else value
-    return value if value == value else ""
+def _cell(value: object) -> str:
+    """Unlike `csv`, this also quotes what a spreadsheet might take for the end of a cell."""
+    if not isinstance(value, str):
+        return str(value) if value == value else ""
+    text = f"'{value}" if FORMULA.match(value) else value
+    return '"{}"'.format(text.replace('"', '""')) if _SEPARATOR.search(text) else text
 
 
 def _finite(value: object) -> object:

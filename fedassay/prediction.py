@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +15,11 @@ from fedassay.data.encoding import Encoder, as_target
 from fedassay.data.formats import from_arrow
 from fedassay.data.selection import in_study_terms, own_rows
 from fedassay.documents import parse
-from fedassay.errors import InputError, Problems
+from fedassay.errors import InputError, Problems, StudyWarning
 from fedassay.files import read_study
 from fedassay.sections import Holding
 from fedassay.study import Study
+from fedassay.text import listing, loose
 from fedassay.valuation.metrics import probabilities
 from fedassay.valuation.models import build_model, outputs
 
@@ -30,7 +32,7 @@ class TrainedModel:
     module: torch.nn.Module
 
     def predict(self, data: pd.DataFrame | str | os.PathLike[str], **keys: object) -> pd.DataFrame:
-        """One row for each of a file or a frame that has the study's features.
+        """One row for each of a file or a frame that has the study's features, under its id.
 
         The column `prediction` has the class or the number, and `p_CLASS` each class's
         probability. `keys` are a party's local keys, such as `rename` or `prefix`.
@@ -38,11 +40,22 @@ class TrainedModel:
         study, names, problems = self.study, list(self.study.features), Problems()
         holding = parse(Holding, keys, "predict")
         if isinstance(data, pd.DataFrame):
+            if holding.where or holding.rows:
+                raise InputError(
+                    "`where` and `rows` are for files. Select a frame's rows yourself."
+                )
             cells = {str(name): column.astype("string") for name, column in data.items()}
-            table = from_arrow(Path("the frame"), pa.table(cells))
+            table, index = from_arrow(Path("the frame"), pa.table(cells)), data.index
+        elif isinstance(data, str | os.PathLike):
+            table = own_rows(
+                study, holding.model_copy(update={"path": Path(data)}), "the data", names
+            )
+            ids = [name for name in table.names if loose(name) == loose(study.table.id or "\0")]
+            index = pd.Index(
+                [x.strip() for x in table[ids[0]].to_pylist()] if ids else table.numbers, name="id"
+            )
         else:
-            holding = holding.model_copy(update={"path": Path(data)})
-            table = own_rows(study, holding, "the data", names)
+            raise InputError(f"predict takes a DataFrame or a path, not a {type(data).__name__}.")
         encoder = Encoder(
             study, in_study_terms(table, study, holding, names, problems), holding.decimal
         )
@@ -50,7 +63,9 @@ class TrainedModel:
         found = outputs(
             self.module, None, encoder.joined([encoder.feature(name) for name in names])
         )
-        index = data.index if isinstance(data, pd.DataFrame) else None
+        if clamped := list(+encoder.clamped):
+            message = f"Numbers outside the study's range were clamped in: {listing(clamped)}."
+            warnings.warn(message, StudyWarning, stacklevel=2)
         if study.label.range:
             return pd.DataFrame({"prediction": as_target(study.label, found[:, 0])}, index)
         chances = pd.DataFrame(probabilities(found), index, list(study.label.classes))

@@ -154,13 +154,22 @@ class Study(Section):
     @property
     def reuses_direction(self) -> bool:
         """Whether the validator's releases in the earlier run serve this one too."""
-
-        def releases(study: Study) -> tuple[object, ...]:
-            rules, cost = study.valuation, (study.validation.budget, study.validation.delta)
-            return rules.second_order, study.stretches, rules.sketch, rules.sketch_seed, cost
-
         paid = self.validation.budget < math.inf
-        return paid and self.earlier is not None and releases(self) == releases(self.original)
+        return paid and self.earlier is not None and self._releases == self.original._releases
+
+    @property
+    def _releases(self) -> list[object]:
+        """All that decides the validator's releases for a given trajectory."""
+        rules, ends = self.valuation, [rounds.stop for rounds in self.stretches]
+        cost = [self.validation.budget, self.validation.delta]
+        return [rules.second_order, ends, rules.sketch, rules.sketch_seed, *cost]
+
+    def run_of(self, party: int) -> str:
+        """What that party's ledger calls this run. Follow-ups with one direction share a name."""
+        if party < len(self.sites) or not self.earlier or self.reuses_direction:
+            return self.digest()
+        named = json.dumps([self.original.digest(), self._releases])
+        return hashlib.sha256(named.encode()).hexdigest()
 
     def cost(self, party: int) -> tuple[float, float]:
         """The most epsilon and delta that party number `party` spends."""

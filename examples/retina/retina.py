@@ -47,5 +47,5 @@ class Grader(nn.Module):
         x = functional.interpolate(images, SIDE, mode="bilinear")
         x = self.bn1(self.conv1((x - IMAGENET_MEAN.to(x)) / IMAGENET_SD.to(x))).relu()
         x = self.layer4(self.layer3(self.layer2(self.layer1(functional.max_pool2d(x, 3, 2, 1)))))
-        # Features of norm 3 suit the default learning rate and clip.
+        # With features of norm 3, the default learning rate is stable, as for a linear model.
         return self.head(3 * functional.normalize(x.mean(dim=(2, 3))))

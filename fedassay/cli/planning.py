@@ -36,6 +36,10 @@ def init(
         bool | None,
         typer.Option("--regression/--classification", help="By default, judged from the label."),
     ] = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="In a workbook.")] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar="MARK", help="If . or , is in doubt.")
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="STUDY", help="The file to write.")] = Path(
         "study.toml"
     ),
@@ -46,11 +50,16 @@ def init(
             raise InputError(f"{out}: already exists. Remove it, or choose another with --out.")
         import tomllib
 
+        from fedassay.documents import parse
         from fedassay.files import make_folder, write_bytes
         from fedassay.planning import drafting
+        from fedassay.sections import Holding
         from fedassay.study import parse_study
 
-        choices = drafting.Choices(label, validator, site, id, patient, exclude or (), regression)
+        holding = parse(Holding, {"sheet": sheet, "decimal": decimal}, "init")
+        choices = drafting.Choices(
+            label, validator, site, id, patient, exclude or (), regression, holding
+        )
         made = drafting.draft(files, out, choices)
         parse_study(tomllib.loads(text := "\n".join([*made.lines, ""])), "The draft")
         make_folder(out.parent)
@@ -74,6 +83,8 @@ def check(
 
         try:
             found = checking.check(load_study(study), config)
+            for warning in found.warnings:
+                print(f"Warning: {printable(warning, most=None)}", file=sys.stderr)
             found.problems.raise_any()
         except InputError as error:
             for problem in error.problems:

@@ -85,12 +85,13 @@ def show_budget(path: Path, *, create: bool) -> None:
 
 def _show_ledger(ledger: Ledger, lifetime: Budget | None) -> None:
     approvals, held, rows = ledger.approvals(), ledger.reservations(), []
-    for run in dict.fromkeys([*approvals, *held]):
-        entry = approvals.get(run)
-        row = [printable(entry.content["name"]) if entry else "", run[:_SHORT_HASH]]
+    begun = {each.study for each in held.values()}
+    for run in [*held, *(study for study in approvals if study not in begun)]:
+        entry = approvals.get(study := held[run].study if run in held else run)
+        row = [printable(entry.content["name"]) if entry else "", study[:_SHORT_HASH]]
         row.append(f"{entry.time[:10]} by {printable(entry.content['by'])}" if entry else "")
         if run not in held:
-            rows.append([*row, "not started", "", "", ""])
+            rows.append([*row, "none yet", "", "", ""])
             continue
         reserved, planned = held[run].budget, sum(x.times for x in held[run].plan.values())
         made = (

@@ -94,7 +94,7 @@ def show_forecast(found: "Findings") -> None:
     print("Noise is the error in a party's mean gradient, as a share of the largest possible one.")
     minutes = math.ceil(forecast.simulation_seconds(study) / 60)
     print(f"On two cores, a simulation takes roughly {minutes:,} minute{'s' * (minutes > 1)}.")
-    for warning in found.warnings + forecast.noise_warnings(study, expected):
+    for warning in forecast.noise_warnings(study, expected):
         print(f"Warning: {printable(warning, most=None)}", file=sys.stderr)
 
 

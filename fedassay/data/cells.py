@@ -135,7 +135,8 @@ def read_numbers(
 
     numbers = _plain_numbers(cells, mark, content)
     odd = np.flatnonzero(np.isnan(numbers))
-    numbers[odd] = table.read(column, read, odd)
+    if len(odd):
+        numbers[odd] = table.read(column, read, odd)
     if codes := [float(word.replace(",", ".")) for word in missing if _NUMBER.fullmatch(word)]:
         numbers[np.isin(numbers, codes)] = math.nan
     for index in np.flatnonzero(np.isinf(numbers))[:1]:
@@ -171,4 +172,4 @@ def _parsed(cells: Cells, tests: Sequence[Any]) -> NDArray[np.float64]:
         cells = pa.Array.from_buffers(pa.string(), len(cells), [passed, *cells.buffers()[1:]])
     numbers = cells.cast(pa.float64())
     numbers = pc.fill_null(numbers, math.nan) if numbers.null_count else numbers
-    return np.frombuffer(numbers.buffers()[1] or b"", np.float64, len(numbers))  # Ours to change.
+    return np.frombuffer(numbers.buffers()[1] or bytearray(), np.float64, len(numbers))

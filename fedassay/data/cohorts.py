@@ -12,6 +12,7 @@ from fedassay.errors import InputError
 from fedassay.study import Study
 from fedassay.text import loose
 
+_LONGEST_NAME = 80
 _MOST_COLUMNS, _MOST_LEVELS, _FEW_NUMBERS = 300, 20, 10
 
 
@@ -49,7 +50,9 @@ def _levels(table: Table, name: str, missing: tuple[str, ...]) -> tuple[list[str
         "(missing)" if is_missing(x) or loose(x) in absent else firsts.setdefault(loose(x), x)
         for x in spellings
     ]
-    names, index = np.unique(merged, return_inverse=True)
+    names, index = np.unique(
+        np.array([x[:_LONGEST_NAME] for x in merged], object), return_inverse=True
+    )
     common = np.sort(np.argsort(-np.bincount(index[codes]), kind="stable")[:_MOST_LEVELS])
     places = np.full(len(names), len(common))
     places[common] = np.arange(len(common))

@@ -24,7 +24,11 @@ def find_header(path: Path, first: Sequence[Sequence[str]], needed: Sequence[str
             f"{path}: found no header with the columns {listing(needed)}."
             + (suggestion(needed[0], widest) or " For a file without one, set [table] columns.")
         )
-    return found.index(max(found))
+    # A heading over a group of columns may have a column's name, but fills few cells.
+    filled = {
+        at: sum(map(bool, first[at])) for at, count in enumerate(found) if count == max(found)
+    }
+    return next(at for at, cells in filled.items() if 2 * cells > max(filled.values()))
 
 
 def position(path: Path, names: Sequence[str], wanted: str) -> int:

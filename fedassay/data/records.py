@@ -1,8 +1,12 @@
 """A party's records: its rows of a file, checked against the study and encoded."""
 
+import re
+import unicodedata
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +22,6 @@ from fedassay.errors import InputError, Problems
 from fedassay.files import read_json, write_json
 from fedassay.sections import Party
 from fedassay.study import Study
-from fedassay.text import loose
 
 FINGERPRINT = "records.json"
 
@@ -87,31 +90,42 @@ def load_records(study: Study, party: Party, title: str) -> Records:
 
     The `InputError` for a bad file lists a problem for each column that has one.
     """
+    try:
+        return _loaded(study, party, title)
+    finally:
+        pa.default_memory_pool().release_unused()  # Arrow would keep the whole file's worth.
+
+
+def _loaded(study: Study, party: Party, title: str) -> Records:
     wanted = [study.label.column, *study.features, study.table.id, study.table.patient]
     problems, names = Problems(), list(dict.fromkeys(filter(None, wanted)))
     table = in_study_terms(own_rows(study, party, title, names), study, party, names, problems)
     encoder, present = Encoder(study, table, party.decimal), {*table.names, *table.stacks}
     if len(table) > (party.records if study.by_patient else party.units):
         key = "records" if len(table) > party.records else "patients"
-        problems.add(_too_many(party, title, len(table), "rows", key))
+        problems.add(_too_many(study, party, title, len(table), "rows", key))
     files = next(iter(study.features)) if study.image and table.path.is_dir() else None
     with threads() as pool:
         label = pool.submit(encoder.labels)
         named = pool.submit(_ids, table, study.table.id or files)
         features = {name: pool.submit(encoder.feature, name) for name in study.features}
-    for name, job in [(study.label.column, label), *features.items(), (study.table.id, named)]:
+    jobs: list[tuple[str | None, Future[Any]]] = [(study.label.column, label), *features.items()]
+    for name, job in [*jobs, (study.table.id, named)]:
         if name is None or name in present:  # A missing column is already a problem.
             with problems:
                 job.result()
+    patients = None
+    if study.by_patient and study.table.patient in present and not label.exception():
+        with problems:
+            patients = _patients(table, study.table.patient, label.result()[1])
+            if len(patients.names) > party.units:
+                raise _too_many(study, party, title, len(patients.names), "patients", "patients")
     problems.raise_any()
     labels, labelled = label.result()
     if not labelled.any():
         raise InputError(
             f"{party.path}: {title} is empty: no row has a label in column {study.label.column!r}."
         )
-    patients = _patients(table, study.table.patient, labelled) if study.by_patient else None
-    if patients and len(patients.names) > party.units:
-        raise _too_many(party, title, len(patients.names), "patients", "patients")
     inputs = encoder.joined([job.result() for job in features.values()])
     return Records(
         table=replace(table, line=None, stacks={}),
@@ -125,10 +139,13 @@ def load_records(study: Study, party: Party, title: str) -> Records:
     )
 
 
-def _too_many(party: Party, title: str, count: int, noun: str, key: str) -> InputError:
+def _too_many(
+    study: Study, party: Party, title: str, count: int, noun: str, key: str
+) -> InputError:
+    fix = "Score it in parts" if study.earlier else f"Raise its `{key}`, a public upper bound"
     return InputError(
         f"{party.path}: {title} has {count} {noun}, more than the {getattr(party, key)} that the "
-        f"study declares. Raise its `{key}`, which is a public upper bound."
+        f"study declares. {fix}."
     )
 
 
@@ -153,7 +170,8 @@ def _patients(table: Table, column: str | None, labelled: NDArray[np.bool_]) -> 
     def number(cell: str) -> int:
         if is_missing(cell):
             raise ValueError("the patient is not given, so this row could not be protected.")
-        key = loose(cell) if "." in cell else " ".join(cell.casefold().split())  # 7.0, not 007.
+        key = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
+        key = re.sub(r"^([0-9]+)[.,]0+$", r"\1", key)  # 7.0 is 7, but 007 is not.
         return found.setdefault(key, (len(found), cell))[0]
 
     codes = table.read(column or "", number, np.flatnonzero(labelled))

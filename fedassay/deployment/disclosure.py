@@ -110,7 +110,7 @@ def terms(admission: Admission) -> dict[str, str]:
     study, party = admission.study, admission.party
     epsilon, delta = study.cost(admission.number)
     others = admission.ledger.reservations()
-    others.pop(study.digest(), None)
+    others.pop(study.run_of(admission.number), None)
     before = total([each.budget for each in others.values()])
     rows = [f"{name} = {listing(words)}" for name, words in party.where.items()]
     rows += [f"rows {party.rows[0]} to {party.rows[1]}"] if party.rows else []

@@ -67,7 +67,7 @@ def _take_part(admission: Admission, listen: str | None, folder: Path, scratch: 
         party = Validator(node) if admission.validates else Site(node, validator)
         if admission.validates:
             stack.enter_context(validator_endpoint(node, network.binding(validator, listen)))
-        _log.info("Ready as %s in study %s.", node.title, node.run[:12])
+        _log.info("Ready as %s in study %s.", node.title, node.roster.study[:12])
         link = SuperNode(
             known[network.COORDINATOR],
             node.identity,

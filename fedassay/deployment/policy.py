@@ -120,7 +120,7 @@ def admit(study: Study, config: Config) -> Admission:
             )
         lifetime = Budget(math.inf, math.inf)
     ledger = open_ledger(config)
-    ledger.require_room(study.digest(), cost, lifetime)
+    ledger.require_room(study.run_of(number), cost, lifetime)
     party = study.parties[title].model_copy(update=dict(config.data))
     # The device is the node's own choice, and a factory must be installed, not lie by the study.
     installed = study.model.model_copy(update={"code": None})

@@ -3,9 +3,10 @@
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from fedassay.data.records import load_records, require_same_records
 from fedassay.errors import InputError, StudyWarning
 from fedassay.federation.folders import KEY, LEDGER, Folders
 from fedassay.files import read_study
@@ -45,6 +46,8 @@ def follow_up(
         tables["sites"][name] |= {"path": path, "where": {}, "rows": None, "sheet": None}
     tables["earlier"] = base.model_dump(include=set(kept))
     tables["valuation"] |= ({"order": None} if "method" in valuation else {}) | dict(valuation)
+    if (given.validation.protection == "public") != (base.validation.protection == "public"):
+        raise InputError("A validation set is public in both runs or in neither.")
     tables["validation"]["protection"] = given.validation.protection
     study = parse_study(tables)
     if epsilon is None and not study.reuses_direction and study.validation.budget < math.inf:
@@ -52,7 +55,7 @@ def follow_up(
             "This valuation needs a new direction, which is a new release by the validator. Say "
             "what it may spend with --epsilon."
         )
-    if epsilon is None:
+    if epsilon is None or study.validation.protection == "public":
         return study
     tables["validation"]["epsilon"] = epsilon
     anew = parse_study(tables)
@@ -64,14 +67,19 @@ def follow_up(
     return anew
 
 
-def require_apart(study: Study, earlier: Folders, folders: Folders) -> None:
-    for home in earlier.parties(study):
+def require_continuity(
+    study: Study, earlier: Folders, folders: Folders, new: Collection[str]
+) -> None:
+    """Every ledger is there and stays, and only the sites in `new` have other records."""
+    for home, (title, party) in zip(earlier.parties(study), study.parties.items(), strict=True):
         if not (ledger := home / LEDGER).is_file():
             raise InputError(
                 f"{ledger}: no such file, and a run cannot be valued again without it."
             )
         if ledger.resolve().is_relative_to(folders.root.resolve()):
             raise InputError(f"{folders.root}: holds the earlier run. Choose another folder.")
+        if title not in (f"site {name}" for name in new):
+            require_same_records(ledger.resolve().parent, load_records(study, party, title), party)
 
 
 def inherit(study: Study, earlier: Folders, folders: Folders) -> None:

@@ -63,7 +63,7 @@ def serve_site(validator: Node, channel: Channel) -> None:
     try:
         if greeting[0] != _VERSION:
             raise RefusedError(f"{channel.peer} speaks protocol {greeting[0]}, not {_VERSION}.")
-        if greeting[1:].hex() == validator.run:  # From `greet`.
+        if greeting[1:].hex() == validator.roster.study:  # From `greet`.
             channel.send(np.array(True))
             return
         released = validator.directing.repeat("direction", greeting[1:])
@@ -86,7 +86,7 @@ def serve_site(validator: Node, channel: Channel) -> None:
 
 def greet(site: Node, name: str, validator: Endpoint) -> None:
     """Check that the validator and the site's dealer can be reached, and serve this study."""
-    study = bytes.fromhex(site.run)
+    study = bytes.fromhex(site.roster.study)
     greetings = {validator: np.frombuffer(bytes([_VERSION]) + study, np.uint8)}
     if name in site.dealers:
         greetings[site.dealers[name]] = np.append(np.frombuffer(study, np.int64), GREETING)

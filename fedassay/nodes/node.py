@@ -51,10 +51,10 @@ class Node:
         """`site NAME` or `validator NAME`."""
         return self.roster.titles[self.number]
 
-    @property
+    @cached_property
     def run(self) -> str:
-        """A ledger knows a run by its study's hash, so nobody can have one study charged twice."""
-        return self.roster.study
+        """A ledger knows a run by a hash of its study, so nobody can have one charged twice."""
+        return self.study.run_of(self.number)
 
     @cached_property
     def records(self) -> Records:
@@ -101,7 +101,9 @@ class Node:
         self.join()
         if self.run not in self.gate.ledger.reservations():
             _, delta = self.study.cost(self.number)
-            self.gate.reserve(self.run, plan(self.study), delta=delta, lifetime=self.lifetime)
+            self.gate.reserve(
+                self.roster.study, plan(self.study), delta=delta, lifetime=self.lifetime
+            )
 
     def note(self, text: str) -> None:
         """Add to the party's own log, which may name patients and is never sent.

@@ -19,6 +19,7 @@ from fedassay.valuation.models import outputs
 
 SUSPECTS = 20
 _THUMBNAIL = 96
+_COHORT = ("column", "cohort", "records", "value", "value_sd", "excess")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,13 @@ class SiteFiles:
         }
         self._values(columns)
         self._patients(columns)
-        self._cohorts(columns)
+        try:
+            cohort_rows = self._cohorts(columns)
+        except Exception as error:  # These columns were never checked, and must not stop a run.
+            self.node.note(f"The report has no cohorts: {error!r}")
+            cohort_rows = []
+        by_heading = {name: [row[at] for row in cohort_rows] for at, name in enumerate(_COHORT)}
+        write_csv(self.node.folder / "cohorts.csv", by_heading)
         self._labels(columns, outputs(self.node.model, checkpoint, self.node.records.inputs))
 
     def _values(self, columns: Arrays) -> None:
@@ -62,7 +69,7 @@ class SiteFiles:
             {"patient": patients.names, **totals, "records": counts},
         )
 
-    def _cohorts(self, columns: Arrays) -> None:
+    def _cohorts(self, columns: Arrays) -> list[tuple[object, ...]]:
         """`excess` is the mean value less that of records with the same label."""
         node, finite = self.node, self.valued.finite
         values, labels = columns["value"][finite], node.records.labels[finite]
@@ -70,7 +77,7 @@ class SiteFiles:
             labels = np.sort(labels).searchsorted(labels) * 10 // max(1, len(labels))
         usual = np.bincount(labels, values) / np.bincount(labels).clip(min=1)
         sds = np.hypot(columns["value_sd"], columns.get("sketch_sd", 0))[finite]
-        rows = []
+        rows: list[tuple[object, ...]] = []
         for column, names, codes in cohorts(node.study, node.records.table):
             codes = codes[node.records.labelled][finite]
             counts, *sums = (
@@ -80,9 +87,7 @@ class SiteFiles:
                 rows += [
                     (column, names[n], counts[n], *(x[n] / counts[n] for x in sums)) for n in used
                 ]
-        headings = ("column", "cohort", "records", "value", "value_sd", "excess")
-        table = {name: [row[at] for row in rows] for at, name in enumerate(headings)}
-        write_csv(node.folder / "cohorts.csv", table)
+        return rows
 
     def _labels(self, columns: Arrays, predicted: Array) -> None:
         """Each record's label beside the final model's view of it, for reviewing suspects."""

@@ -1,15 +1,19 @@
 """Every problem that would stop a study, found without spending or writing anything."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from fedassay.data.cells import Spellings, is_missing, is_number
 from fedassay.data.records import Records, load_records
+from fedassay.data.tables import Table, distinct
 from fedassay.deployment.policy import admit, load_config
 from fedassay.errors import Problems
 from fedassay.federation.capacity import require_fit_model, require_hardware, require_memory
 from fedassay.federation.simulation import overlaps
+from fedassay.sections import Feature, Label
 from fedassay.study import Study
 from fedassay.text import listing
 
@@ -36,6 +40,8 @@ def check(study: Study, config: Path | None) -> Findings:
     elif study.coordinator:  # Such a study's files are with their parties.
         parties = {title: party for title, party in parties.items() if party.path}
     else:
+        if study.earlier:
+            found.problems.append("On one machine, leave out [earlier] and use `fedassay revalue`.")
         with found.problems:
             require_fit_model(study)
             require_memory(study)
@@ -61,6 +67,17 @@ def _doubts(study: Study, title: str, records: Records) -> list[str]:
     cells = rows * (study.inputs if study.image else 1)
     if clamped := [name for name, count in records.clamped.items() if count > _MUCH * cells]:
         doubts.append(f"At {title}, {listing(clamped)} is often outside its range. Check the unit.")
+    if (unlabelled := rows - len(records.labels)) > _MUCH * rows:
+        doubts.append(f"At {title}, {unlabelled:,} of {rows:,} rows have no label.")
+    rules: dict[str, Feature | Label] = {**study.features, study.label.column: study.label}
+    for name in (name for name in rules if rules[name].others_missing):
+        unlisted = _unlisted(records.table, name, rules[name])
+        if unlisted.total() > _MUCH * rows:
+            words = listing((repr(word) for word, _ in unlisted.most_common()), 5)
+            doubts.append(
+                f"At {title}, {unlisted.total():,} rows of {name} are read as missing, since the "
+                f"study does not list {words}. If they mean something, map them in `codes`."
+            )
     if len(np.unique(records.labels)) == 1:
         doubts.append(f"At {title}, every row has the same label.")
     if 2 * records.units < (declared := study.parties[title].units):
@@ -70,3 +87,17 @@ def _doubts(study: Study, title: str, records: Records) -> list[str]:
             f"{declared:,} declared, which set its weight and noise. Give a closer `{key}`."
         )
     return doubts
+
+
+def _unlisted(table: Table, name: str, rules: Feature | Label) -> Counter[str]:
+    groups = rules.classes.values() if isinstance(rules, Label) else [rules.levels or ()]
+    listed = Spellings(dict.fromkeys([*rules.missing, *(x for group in groups for x in group)], 0))
+    spellings, codes = distinct(table[name])
+    counts = zip(spellings, np.bincount(codes).tolist(), strict=True)
+    return Counter(
+        {
+            x: n
+            for x, n in counts
+            if not ((rules.range and is_number(x)) or is_missing(x) or listed.find(x) == 0)
+        }
+    )

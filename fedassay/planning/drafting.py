@@ -5,6 +5,7 @@ import json
 import os
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +18,7 @@ from fedassay.data.formats import open_table
 from fedassay.data.headers import position
 from fedassay.data.tables import Table, distinct
 from fedassay.errors import InputError
-from fedassay.planning.columns import RARE, Column, bound
+from fedassay.planning.columns import RARE, Column, bound, is_blank
 from fedassay.sections import Holding
 from fedassay.text import listing, loose, printable, suggestion
 
@@ -41,6 +42,7 @@ class Choices:
     patient: str | None = None
     exclude: Sequence[str] = ()
     regression: bool | None = None
+    holding: Holding = field(default_factory=Holding)
 
 
 @dataclass
@@ -65,12 +67,12 @@ def _toml(value: object) -> str:
 
 
 def draft(paths: Sequence[Path], out: Path, choices: Choices) -> Draft:
-    tables = [open_table(path, [choices.label], Holding()) for path in paths]
+    tables = [open_table(path, [choices.label], choices.holding) for path in paths]
     for table in tables:
         if not len(table) or table.read(choices.label, is_missing).all():
             raise InputError(f"{table.path}: no row has a label in column {choices.label!r}.")
         if table.path.suffix.lower() == ".npz" or table.path.is_dir():
-            raise InputError(f"{table.path}: is not a table. Write a study of images by hand.")
+            raise InputError(f"{table.path}: init reads tables. Write this study by hand.")
     first, made = tables[0], Draft()
 
     def named(name: str | None) -> str | None:
@@ -79,19 +81,25 @@ def draft(paths: Sequence[Path], out: Path, choices: Choices) -> Draft:
     label, site = named(choices.label) or "", named(choices.site)
     if site is None and len(tables) == 1:
         site = next((name for name in first.names if loose(name) in _SITE_COLUMNS), None)
-    shared = [x for x in first.names if x and all(loose(x) in map(loose, t.names) for t in tables)]
+    spelled = [Counter(map(loose, table.names)) for table in tables]
+    shared = [x for x in first.names if x and all(each[loose(x)] == 1 for each in spelled)]
     # Rows without a label are never used, and one may be a line of totals.
-    used = [table.where(~table.read(label, is_missing)) for table in tables]
-    columns = {name: Column(name, used) for name in shared}
-    others = [each for name, each in columns.items() if name not in (label, site)]
-    patient = named(choices.patient) or next((x.name for x in others if x.names_patients), None)
+    used = [table.where(~table.read(label, is_blank)) for table in tables]
+    names = [name for name in shared if name not in (label, site)]
+    patient = named(choices.patient) or next(
+        (x for x in names if Column(x, used).names_patients), None
+    )
+    columns = {
+        name: Column(name, used, patient, choices.holding.decimal) for name in [label, *names]
+    }
+    others = [columns[name] for name in names]
     row_id = named(choices.id) or next(
         (x.name for x in others if x.is_key and Column(x.name, tables).unique), None
     )
     left_out = dict.fromkeys(
-        (x for x in first.names if x and x not in shared), "is not in every file"
+        (x for x in first.names if x and x not in shared), "is not once in every file"
     )
-    left_out |= {named(name) or "": "was excluded" for name in choices.exclude}
+    left_out |= {named(x) or "": "was excluded" for x in choices.exclude if x not in left_out}
     features = {}
     for column in (x for x in others if x.name not in (*left_out, patient, row_id)):
         if cause := column.unfit():
@@ -103,8 +111,10 @@ def draft(paths: Sequence[Path], out: Path, choices: Choices) -> Draft:
     if not features:
         causes = listing(f"{name} {cause}" for name, cause in left_out.items())
         raise InputError(f"{first.path}: no column can be a feature: {causes}.")
-    outcome = _label(Column(label, tables), choices.regression)
+    outcome = _label(columns[label], choices.regression)
     parties = _parties(tables, out, site, patient, choices.validator, made)
+    for keys in parties.values():
+        keys |= choices.holding.model_dump(exclude_defaults=True)
 
     made.lines += [*textwrap.wrap(PUBLIC, 98, initial_indent="# ", subsequent_indent="# "), ""]
     made.lines.append(f"name = {_toml(out.stem)}")
@@ -142,8 +152,18 @@ def draft(paths: Sequence[Path], out: Path, choices: Choices) -> Draft:
     if worded := [name for name in features if columns[name].numeric and columns[name].words]:
         made.notes.append(f"Text among the numbers is read as missing in: {listing(worded)}.")
     for cause in dict.fromkeys(left_out.values()):
-        names = listing(name for name in left_out if left_out[name] == cause)
-        made.notes.append(f"Left out, as each {cause}: {names}.")
+        which = listing(name for name in left_out if left_out[name] == cause)
+        made.notes.append(f"Left out, as each {cause}: {which}.")
+    if unlabelled := sum(map(len, tables)) - sum(map(len, used)):
+        made.notes.append(f"{unlabelled} rows have no label, and will not be used.")
+    if "others_missing" in outcome:
+        made.notes.append("A label that is rare or unreadable counts as unknown.")
+    keys_left = (x for x in others if left_out.get(x.name) == "looks like an identifier")
+    if not patient and (repeats := [x.name for x in keys_left if not x.unique]):
+        made.notes.append(
+            f"CAUTION: {listing(repeats)} repeats. If it names patients, pass it as --patient, or "
+            "a patient with many rows will not be protected."
+        )
     return made
 
 
@@ -151,8 +171,8 @@ _NO_PATIENT = 'If a patient can have several rows, add: patient = "COLUMN"'
 _FEATURES = f"""\
 Remove any column that is known only after the outcome.
 A number outside its `range` is clamped. List codes such as 999 in `missing`, and narrow the range.
-Levels with fewer than {RARE} rows are left out. `others_missing` reads them, or text among numbers,
-as missing."""
+Levels with fewer than {RARE} patients are left out. `others_missing` reads them, or text among
+numbers such as <5, as missing. To give such text a number, map it in a party's `codes`."""
 _EPSILON = "Epsilon is what each site spends. Lower is more private, and gives noisier results."
 _VALIDATION = "What the validator spends. `fedassay check` says whether the noise will be too much."
 
@@ -181,7 +201,7 @@ def _parties(
     found: list[tuple[str, Table, dict[str, Any]]] = []
     for table in tables:
         if site:
-            levels = Column(site, [table]).levels
+            levels = Column(site, [table], patient).levels
             codes = table.read(site, Spellings({level: n for n, level in enumerate(levels)}).find)
             found += [
                 (x, table.where(codes == n), {"where": {site: x}}) for n, x in enumerate(levels)
@@ -193,6 +213,7 @@ def _parties(
         elif len(tables) > 1:
             found.append((table.path.name.partition(".")[0], table, {}))
         else:
+            _require_no_such_site(table, validator)
             found, validator = _split(table, validator or "validator"), validator or "validator"
             made.notes.append(
                 "No column names a site, so the rows are cut in order into made-up parties. "
@@ -215,6 +236,16 @@ def _parties(
         path = Path(os.path.relpath(table.path, out.absolute().parent)).as_posix()
         parties[_folder_name(name, parties)] = sizes | {"path": path, **keys}
     return parties
+
+
+def _require_no_such_site(table: Table, validator: str | None) -> None:
+    for name, cells in zip(table.names, table.columns, strict=True) if validator else ():
+        if len(spellings := distinct(cells)[0]) < len(table) / 2 and loose(validator or "") in map(
+            loose, spellings
+        ):
+            raise InputError(
+                f"{validator!r} is in column {name!r}. If that names the sites, pass it as --site."
+            )
 
 
 def _split(table: Table, validator: str) -> list[tuple[str, Table, dict[str, Any]]]:

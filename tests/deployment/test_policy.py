@@ -162,7 +162,7 @@ def test_the_steward_sees_what_will_leave_and_approves_by_the_hash(big, study):
     assert invoke(*approve, "--hash", "").exit_code == 2
     assert not entries(big.out, "approval")
     assert invoke(*approve, "--hash", digest).exit_code == 0
-    assert "not started" in invoke("budget", big.config).stdout
+    assert "none yet" in invoke("budget", big.config).stdout
     set_cell(study.sites["big"], 5, "age", "old")
     assert "row 5" in invoke(*approve).stderr
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from support import all_records, changed, entries
+from support import all_records, changed, entries, set_cell
 
 import fedassay
 from fedassay.federation.in_process import run_in_process
@@ -53,6 +53,9 @@ def test_a_new_direction_needs_an_epsilon_and_is_charged_once_in_the_same_ledger
     one, two = (
         fedassay.revalue(study, first.out, tmp_path / x, method="tracin", epsilon=2.0) for x in "ab"
     )
+    fedassay.revalue(
+        study, one.out, tmp_path / "c", method="tracin", suspicion="self_influence", epsilon=2.0
+    )
     assert charges(first.out) == [4, 4, 10]
     held = Ledger(first.out / "validator" / "ledger.sqlite").reservations().values()
     assert [each.budget.epsilon for each in held] == pytest.approx([4, 2], rel=0.01)
@@ -78,6 +81,13 @@ def test_it_refuses_another_study_its_own_folder_and_any_training(study, tmp_pat
         fedassay.revalue(changed(study, training={"clip": 1.0}), run, tmp_path / "a")
     with pytest.raises(fedassay.InputError, match="holds the earlier run"):
         fedassay.revalue(study, run, run, overwrite=True)
+    with pytest.raises(fedassay.InputError, match="both runs or in neither"):
+        fedassay.revalue(changed(study, validation={"protection": "public"}), run, tmp_path / "a")
+    original = study.validator.path.read_bytes()
+    set_cell(study.validator, 1, "dose", "0.123")
+    with pytest.raises(fedassay.InputError, match="has changed"):
+        fedassay.revalue(study, run, tmp_path / "a")
+    study.validator.path.write_bytes(original)
     request = {"round": np.array(0), "checkpoint": np.ones(16, np.float32)}
     monkeypatch.setattr(Site, "score", lambda site, _: site.train(request))
     with pytest.raises(fedassay.RefusedError, match="allows no training"):

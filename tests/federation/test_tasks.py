@@ -55,6 +55,8 @@ def test_class_weights_change_the_loss_that_values_explain(study, tmp_path):
     )
     assert (predicted.prediction == "ill").mean() > ill.mean() + 0.1
     assert predicted.index.equals(rows.index)
+    assert fedassay.load_model(result.out).predict(study.validator.path).equals(predicted)
+    assert fedassay.load_model(result.out).predict(rows.head(0)).empty
     assert adds_up(result)
     with pytest.raises(fedassay.InputError, match="'age' is missing"):
         fedassay.load_model(result.out).predict(rows.drop(columns="age"))

@@ -116,3 +116,25 @@ def test_the_advice_against_drowning_works_and_the_traffic_is_about_right(
     assert clear[0] < 0.5 < clear[1]
     assert "validator's noise" not in invoke("check", path).stderr
     assert expectations(study)[-1].traffic == pytest.approx(sum(sent) / 2, rel=0.1)
+
+
+def test_rare_means_few_patients_and_none_can_be_a_level(tmp_path):
+    rows = patients("x", 600, 0).assign(
+        USUBJID=[f"S{max(0, n - 49)}" for n in range(600)],
+        ward=["SECRET"] * 50 + ["None", "ICU"] * 275,
+        test=np.resize(["+", "-", "-"], 600),
+        bed=[f"SECRET{n % 30}" for n in range(600)],
+    )
+    rows.astype(str).assign(age=["<5", *rows.age[1:]]).to_csv(tmp_path / "x.csv", index=False)
+    study = drafted(tmp_path, tmp_path / "x.csv", "--label", "outcome")
+    assert "SECRET" not in (tmp_path / "studies" / "study.toml").read_text()
+    assert (study.table.patient, study.features["age"].range) == ("USUBJID", (0, 100))
+    assert [study.features[x].levels for x in ("ward", "test")] == [("ICU", "None"), ("+", "-")]
+    assert "does not list 'SECRET'" in invoke("check", tmp_path / "studies" / "study.toml").stderr
+
+
+def test_a_repeating_identifier_and_an_unnamed_site_column_are_pointed_out(tmp_path):
+    patients("x", 600, 0).assign(id=np.arange(600) // 5).to_csv(tmp_path / "x.csv", index=False)
+    init = ("init", tmp_path / "x.csv", "--label", "outcome", "--out", tmp_path / "s.toml")
+    assert "in column 'ward'" in invoke(*init, "--validator", "b").stderr
+    assert "id repeats" in invoke(*init).stdout
