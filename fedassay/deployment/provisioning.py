@@ -2,6 +2,7 @@
 
 import datetime
 import errno
+import itertools
 import math
 import secrets
 import socket
@@ -21,7 +22,8 @@ from fedassay.secure.ledger import Ledger
 from fedassay.study import Study, parse_study
 
 CERTIFICATE = "certificate.pem"
-_PORTS = range(20_000, 30_000)  # Below those that Linux hands to outgoing connections.
+# Below those that Linux hands to outgoing connections, and in turn, so that no two roles get one.
+_ports = (20_000 + n % 10_000 for n in itertools.count(secrets.randbelow(10_000)))
 
 
 def make_keys(folder: Path, days: float) -> Identity:
@@ -34,7 +36,7 @@ def make_keys(folder: Path, days: float) -> Identity:
 def on_loopback(role: str) -> str:
     while True:
         try:
-            with socket.create_server(("127.0.0.1", port := secrets.choice(_PORTS))):
+            with socket.create_server(("127.0.0.1", port := next(_ports))):
                 return f"127.0.0.1:{port}"
         except OSError as error:
             if error.errno != errno.EADDRINUSE:

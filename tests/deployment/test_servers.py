@@ -17,6 +17,7 @@ import pytest
 from flwr.app import Message
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.node_pb2 import Node
+from laboratory import until
 from support import entries, provisioned, small_study
 
 from fedassay import FedassayError, RefusedError, load_study
@@ -99,7 +100,7 @@ def test_a_node_without_a_valid_pinned_certificate_is_refused(hub, tmp_path, fau
     identity = hub.expired if fault == "expired" else make_keys(tmp_path, days=1)
     with pytest.raises(RefusedError, match="does not accept this node"):
         SuperNode(hub.at, identity, largest=0, patience=5).serve(None)
-    assert " 401" in (hub.made.results.coordinator / "refusals.log").read_text()
+    until(lambda: " 401" in (hub.made.results.coordinator / "refusals.log").read_text(), 30)
 
 
 def test_the_superlink_itself_refuses_an_unregistered_key(hub, tmp_path):
