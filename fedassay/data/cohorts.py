@@ -23,7 +23,7 @@ def cohorts(study: Study, table: Table) -> Iterator[tuple[str, list[str], Array]
         rules = study.label if name == study.label.column else study.features.get(name)
         missing = rules.missing if rules else ()
         if found := _quarters(table, name, missing) or _levels(table, name, missing):
-            yield name, *found
+            yield name, found[0], found[1].astype(np.uint8)
 
 
 def _quarters(table: Table, name: str, missing: tuple[str, ...]) -> tuple[list[str], Array] | None:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -51,6 +52,7 @@ class Records:
     patients: Patients | None
     missing: dict[str, int]
     clamped: dict[str, int]
+    cohorts: Sequence[tuple[str, list[str], Array]] = ()
 
     @cached_property
     def ids(self) -> list[str]:
@@ -90,13 +92,6 @@ def load_records(study: Study, party: Party, title: str) -> Records:
 
     The `InputError` for a bad file lists a problem for each column that has one.
     """
-    try:
-        return _loaded(study, party, title)
-    finally:
-        pa.default_memory_pool().release_unused()  # Arrow would keep the whole file's worth.
-
-
-def _loaded(study: Study, party: Party, title: str) -> Records:
     wanted = [study.label.column, *study.features, study.table.id, study.table.patient]
     problems, names = Problems(), list(dict.fromkeys(filter(None, wanted)))
     table = in_study_terms(own_rows(study, party, title, names), study, party, names, problems)

@@ -1,7 +1,9 @@
 """A table in any format, as columns of text."""
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,13 @@ Cells = Any
 def threads() -> ThreadPoolExecutor:
     """For work in Arrow and NumPy, which lets other threads run."""
     return ThreadPoolExecutor(min(8, pa.cpu_count()))
+
+
+def return_memory() -> None:
+    """After reading, Arrow and the C library would each keep about a file's worth for reuse."""
+    pa.default_memory_pool().release_unused()
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def as_cells(texts: Sequence[str]) -> Cells:

@@ -12,6 +12,7 @@ import numpy as np
 
 from fedassay.arrays import Array
 from fedassay.data.records import load_records, require_same_records
+from fedassay.data.tables import return_memory
 from fedassay.errors import FedassayError, InputError, StudyWarning
 from fedassay.federation.capacity import require_fit_model, require_hardware, require_memory
 from fedassay.federation.folders import Folders
@@ -42,6 +43,7 @@ def prepared(
     require_fit_model(study)
     require_memory(study, processes=len(study.parties) + 3 if kind == "rehearsal" else 4)
     _check_parties(study, folders if resumed else None)
+    return_memory()
     require_hardware(study.parties.values(), study.device)
     make_folder(folders.root)
     with locked(folders.root):

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from torch import nn
 
+from fedassay.data.cohorts import cohorts
 from fedassay.data.records import FINGERPRINT, Records, load_records, remember_records
+from fedassay.data.tables import return_memory
 from fedassay.files import write_study
 from fedassay.nodes.statements import Roster
 from fedassay.nodes.workers import Workers
@@ -58,7 +60,16 @@ class Node:
 
     @cached_property
     def records(self) -> Records:
-        return load_records(self.study, self.party, self.title)
+        """A site keeps each row's cohorts for its report, and nobody keeps the file's text."""
+        records = load_records(self.study, self.party, self.title)
+        groups = (
+            list(cohorts(self.study, records.table)) if self.number < len(self.study.sites) else []
+        )
+        records = replace(
+            records, table=replace(records.table, names=[], columns=[]), cohorts=groups
+        )
+        return_memory()
+        return records
 
     @cached_property
     def model(self) -> nn.Module:

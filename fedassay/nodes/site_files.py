@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image
 
 from fedassay.arrays import Array, Arrays
-from fedassay.data.cohorts import cohorts
 from fedassay.data.encoding import as_picture, as_target
 from fedassay.data.records import Patients
 from fedassay.files import write_csv, write_json
@@ -35,13 +34,7 @@ class SiteFiles:
         }
         self._values(columns)
         self._patients(columns)
-        try:
-            cohort_rows = self._cohorts(columns)
-        except Exception as error:  # These columns were never checked, and must not stop a run.
-            self.node.note(f"The report has no cohorts: {error!r}")
-            cohort_rows = []
-        by_heading = {name: [row[at] for row in cohort_rows] for at, name in enumerate(_COHORT)}
-        write_csv(self.node.folder / "cohorts.csv", by_heading)
+        self._cohorts(columns)
         self._labels(columns, outputs(self.node.model, checkpoint, self.node.records.inputs))
 
     def _values(self, columns: Arrays) -> None:
@@ -69,7 +62,7 @@ class SiteFiles:
             {"patient": patients.names, **totals, "records": counts},
         )
 
-    def _cohorts(self, columns: Arrays) -> list[tuple[object, ...]]:
+    def _cohorts(self, columns: Arrays) -> None:
         """`excess` is the mean value less that of records with the same label."""
         node, finite = self.node, self.valued.finite
         values, labels = columns["value"][finite], node.records.labels[finite]
@@ -78,7 +71,7 @@ class SiteFiles:
         usual = np.bincount(labels, values) / np.bincount(labels).clip(min=1)
         sds = np.hypot(columns["value_sd"], columns.get("sketch_sd", 0))[finite]
         rows: list[tuple[object, ...]] = []
-        for column, names, codes in cohorts(node.study, node.records.table):
+        for column, names, codes in node.records.cohorts:
             codes = codes[node.records.labelled][finite]
             counts, *sums = (
                 np.bincount(codes, x) for x in (None, values, sds, values - usual[labels])
@@ -87,7 +80,8 @@ class SiteFiles:
                 rows += [
                     (column, names[n], counts[n], *(x[n] / counts[n] for x in sums)) for n in used
                 ]
-        return rows
+        table = {name: [row[at] for row in rows] for at, name in enumerate(_COHORT)}
+        write_csv(node.folder / "cohorts.csv", table)
 
     def _labels(self, columns: Arrays, predicted: Array) -> None:
         """Each record's label beside the final model's view of it, for reviewing suspects."""
