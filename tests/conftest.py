@@ -1,5 +1,6 @@
 import os
 import secrets
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -54,6 +55,12 @@ def survivors(monkeypatch):
         ]
 
     return found
+
+
+@pytest.fixture(scope="session")
+def nginx():
+    if not shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin:/sbin"):
+        pytest.skip("needs nginx")
 
 
 @pytest.fixture

@@ -101,7 +101,7 @@ def test_links_lead_somewhere(page):
         ]
 
 
-def test_the_operators_guide_leads_to_a_verified_run_and_a_follow_up(folder, survivors):
+def test_the_operators_guide_leads_to_a_verified_run_and_a_follow_up(folder, survivors, nginx):
     rehearse, keys, ledger, approve, start, verify = (
         commands(x) for _, x in blocks(DEPLOYING[0], "sh")
     )

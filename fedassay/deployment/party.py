@@ -1,7 +1,7 @@
 """The job of `fedassay node`: a site or the validator, from its own checks to its report."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -75,8 +75,13 @@ def _take_part(admission: Admission, listen: str | None, folder: Path, scratch: 
             patience=study.federation.patience,
         )
         report = partial(_write_report, folder, admission.validates)
+
+        def early_report() -> None:
+            with suppress(Exception):  # Others would see this node stop. It is tried again last.
+                report()
+
         try:
-            link.serve(client_app(lambda _: party), report)
+            link.serve(client_app(lambda _: party), early_report)
         except UnreachableError:
             if not report():
                 raise

@@ -11,7 +11,7 @@ from fedassay.federation.in_process import run_in_process
 
 
 def test_a_rehearsal_gives_the_usual_results_and_touches_only_loopback(
-    study, tmp_path, survivors, no_engine
+    study, tmp_path, survivors, no_engine, nginx
 ):
     path, out = study_file(study), tmp_path / "run"
     # So many declared rows make several blocks, for which that site starts its Ray.

@@ -34,6 +34,8 @@ from fedassay.secure.channel import pinning
 from fedassay.secure.identity import load_identity
 from fedassay.study import parse_study
 
+pytestmark = pytest.mark.usefixtures("nginx")
+
 
 @contextmanager
 def coordinator(root, app=None):

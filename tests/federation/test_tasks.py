@@ -8,8 +8,10 @@ from sklearn.metrics import log_loss, r2_score, roc_auc_score
 from support import all_records, changed, edit_rows, metrics, random_case
 
 import fedassay
+from fedassay.federation.folders import Folders
 from fedassay.federation.in_process import run_in_process
 from fedassay.nodes import dpsgd
+from fedassay.report.pages import write_reports
 from fedassay.valuation.methods import Scorer
 
 EXACT = {
@@ -69,3 +71,17 @@ def test_the_clip_comes_after_the_weight_or_target_and_a_blank_adds_nothing(stud
     (point, inputs, _), (clipped_sum, _) = random_case(study, 0, 2), way(Scorer(study))
     labels = np.array([5, -100], np.float32) if study.label.range else np.array([1, -100])
     assert torch.linalg.norm(clipped_sum(point, inputs, labels)[0]) == pytest.approx(0.01, rel=1e-4)
+
+
+@pytest.mark.parametrize("label", [STAY, {}])
+@pytest.mark.parametrize("size", [1e10, 1e37])
+def test_a_crafted_start_stops_no_party_and_no_report(study, tmp_path, monkeypatch, label, size):
+    for party in study.parties.values():
+        edit_rows(party, lambda rows: rows.assign(stay=rows.age))
+    study = changed(study, label=label, model={"kind": "mlp"}, training={"sample_rate": 1.0})
+    start = random_case(study, 0)[0] * np.float32(size)
+    monkeypatch.setattr("fedassay.federation.server_app.first_checkpoint", lambda *_: start)
+    result = run_in_process(study, tmp_path / "run", seed=0)
+    write_reports(Folders(result.out))
+    assert (result.records("big").note == "gradient not finite").any() or size < 1e30
+    assert len(list(result.out.rglob("report.html"))) == 4
