@@ -43,9 +43,9 @@ def require_within_budget(lab):
     for role, planned in HOLDERS.items():
         ledger = Ledger(lab.out(role) / "ledger.sqlite")
         ledger.audit()
-        (run,) = ledger.reservations()
-        assert ledger.spent(run).epsilon <= 4
-        assert len(ledger.charged(run)) <= planned
+        runs = ledger.reservations()  # The validator has none until training is over.
+        assert sum(ledger.spent(run).epsilon for run in runs) <= 4
+        assert len(entries(lab.out(role), "charge")) <= planned
 
 
 def finished(lab):
