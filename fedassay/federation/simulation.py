@@ -34,9 +34,9 @@ def prepared(
         raise InputError("simulate takes a Study: call simulate(load_study(path), out=...).")
     if seed is not None and type(seed) is not int:
         raise InputError(f"The seed must be a whole number, but is {seed!r}.")
-    # This checks it again, since `model_copy` lets a caller change a study without a check.
     if study.earlier and kind != "revaluation":
         raise InputError("The study values an earlier run. On one machine, use `fedassay revalue`.")
+    # `without_network` checks it again, since `model_copy` can change a study without a check.
     study = (study if study.earlier else study.without_network()).with_paths(Path.absolute)
     if not (resumed := not overwrite and folders.unfinished(study, seed, kind=kind)):
         folders.require_free(overwrite=overwrite)

@@ -101,7 +101,7 @@ def _records_among(rows: torch.Tensor, labels: Array) -> int:
 
 
 def faster_clipping(scorer: Scorer) -> tuple[Clipping, int]:
-    """Chosen from the model's size and not by timing, so that seeded runs repeat."""
+    """Chosen from the study and not by timing, so that seeded runs repeat."""
     study = scorer.study
     plain = parameter_count(study) < _GHOST_PARAMETERS and not (
         study.model.factory or study.by_patient
