@@ -54,14 +54,14 @@ def revalue(
 ) -> Result:
     """Value a finished simulation or rehearsal again, without training.
 
-    Sites spend nothing. The validator spends `epsilon`, in its ledger in `run`, and only if the
-    stored direction does not serve.
+    The validator spends `epsilon`, in its ledger in `run`, and only if the stored direction does
+    not serve. Sites spend nothing, except under `tknn_shapley`, where each spends `epsilon`.
 
     Args:
         study: The study that was run. Its `[valuation]` may differ.
         run: The earlier run's folder.
         out: A new or empty folder.
-        epsilon: What the validator may spend on a new direction.
+        epsilon: What a new release may cost.
         records: By site, a file to score in place of the one that it trained on.
         overwrite: Replace earlier results in `out`.
         progress: As in `simulate`.

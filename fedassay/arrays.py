@@ -33,3 +33,8 @@ def require_layout(arrays: Arrays, layout: Layout, sender: str) -> Arrays:
         if not np.isfinite(arrays[name]).all():
             raise ProtocolError(f"{sender} sent {name} with a number that is not finite.")
     return arrays
+
+
+def public_words(key: str, count: int) -> Array:
+    """From SHAKE-128, so that every party gets the same numbers with any library's version."""
+    return np.frombuffer(hashlib.shake_128(key.encode()).digest(4 * count), "<u4").astype(np.int64)

@@ -71,15 +71,25 @@ def _as_images(shape: tuple[int, ...], _: nn.Module, given: tuple[Any, ...]) -> 
     return torch.unflatten(given[0], 1, shape)
 
 
+def read_state(content: bytes) -> dict[str, torch.Tensor]:
+    """The tensors in a safetensors file, which holds no code. A bad file is a `ValueError`."""
+    try:
+        return safetensors.torch.load(content)
+    except safetensors.SafetensorError as error:
+        raise ValueError(str(error)) from None
+    except KeyError as error:  # The format has types that its own reader does not know.
+        raise ValueError(f"it has a tensor of the unsupported type {error}") from None
+
+
 def _load(model: nn.Module, path: Path | None, sha256: str) -> None:
     """The file may have another head than the model, but must have all that is frozen."""
     try:
         content = path.read_bytes() if path else b""
         if hashlib.sha256(content).hexdigest() != sha256:
             raise ValueError("it is not the file that the study pins")
-        state = safetensors.torch.load(content)
+        state = read_state(content)
         left = model.load_state_dict(state, strict=False).missing_keys
-    except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         cause = " ".join(str(error).split())
         raise InputError(
             f"model.weights: {path} cannot be loaded as safetensors: {cause}"

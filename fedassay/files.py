@@ -96,7 +96,8 @@ def write_study(folder: Path, study: Study) -> None:
 def read_study(folder: Path) -> Study:
     stored = read_json(folder / "study.json")["study"]
     earlier = [stored["earlier"]["validation"]] if stored.get("earlier") else []
-    for section in (stored["training"], stored["validation"], *earlier):
+    quote = [stored["quote"]] if stored.get("quote") else []
+    for section in (stored["training"], stored["validation"], *earlier, *quote):
         section["epsilon"] = section["epsilon"] or math.inf
     return parse_study(stored, source=str(folder / "study.json"))
 

@@ -16,6 +16,7 @@ from fedassay.data.formats import from_arrow
 from fedassay.data.selection import in_study_terms, own_rows
 from fedassay.documents import parse
 from fedassay.errors import InputError, Problems, StudyWarning
+from fedassay.federation.folders import coordinator_folder
 from fedassay.files import read_study
 from fedassay.sections import Holding
 from fedassay.study import Study
@@ -79,7 +80,7 @@ def load_model(run: str | os.PathLike[str], study: Study | None = None) -> Train
 
     A model from a factory runs code, so it is loaded only if you pass the `study` that names it.
     """
-    folder = Path(run, "coordinator") if Path(run, "coordinator").is_dir() else Path(run)
+    folder = coordinator_folder(Path(run))
     stored = read_study(folder)
     if stored.model.factory:
         if study is None or study.model.factory != stored.model.factory:

@@ -215,32 +215,6 @@ class Validation(Section):
         return math.inf if self.protection == "public" else self.epsilon
 
 
-class Valuation(Section):
-    method: Literal["in_run_shapley", "tracin"] = "in_run_shapley"
-    order: Annotated[Count, Field(le=2)] | None = None
-    suspicion: Literal["loss", "self_influence"] = "loss"
-    checkpoints: Count | tuple[Count, ...] | None = None
-    sketch: Annotated[Count, Field(ge=16)] | None = None
-    sketch_seed: Annotated[int, Field(strict=True)] = 0
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.method == "tracin" and self.order == 2:
-            raise ValueError('`tracin` is first order; use method = "in_run_shapley" for order 2')
-        return self
-
-    @property
-    def second_order(self) -> bool:
-        return self.method == "in_run_shapley" and self.order != 1
-
-
-class Earlier(Section):
-    """The tables as they were in a finished run, which this study values again without training."""
-
-    validation: Validation = Validation()
-    valuation: Valuation = Valuation()
-
-
 class Federation(Section):
     """When a deployed run goes on without a site, and when it stops. Times are in seconds."""
 

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from fedassay.catalog import USUAL_RANK, choose_solver
 from fedassay.study import Study
 
 KERNEL = 3
+SUSPECTS = 20  # A site's page lists this many records, and its folder keeps their thumbnails.
 _PROCESS_BYTES = 0.45e9
 
 
@@ -46,7 +48,27 @@ def parameter_count(study: Study) -> int:
 
 
 def direction_shape(study: Study) -> tuple[int, int]:
-    return len(study.stretches), study.valuation.sketch or parameter_count(study)
+    rules = study.valuation
+    if rules.method == "similarity":
+        return 1, study.outputs * representation_width(study)
+    return 1 if rules.at_end else len(study.stretches), rules.sketch or parameter_count(study)
+
+
+def representation_width(study: Study) -> int:
+    if study.model.factory:
+        import torch
+
+        from fedassay.factories import own_model
+        from fedassay.representation import representations
+
+        return representations(own_model(study), {}, torch.zeros(1, study.inputs)).shape[1]
+    return layers(study)[-1].inputs
+
+
+def point_count(study: Study) -> int:
+    """How many validation records a study of neighbours uses, at most."""
+    rules = study.valuation
+    return min(rules.points, study.validator.records) if rules.by_neighbours else 0
 
 
 def trajectory_bytes(study: Study) -> int:
@@ -56,11 +78,29 @@ def trajectory_bytes(study: Study) -> int:
 def request_bytes(study: Study) -> int:
     """A bound on the arrays in one request from the coordinator, signatures included."""
     rounds, sites = study.training.rounds, len(study.sites)
-    return trajectory_bytes(study) + 4 * parameter_count(study) + 64 * rounds * sites
+    counts = 16 * point_count(study)
+    models = (4 * parameter_count(study) + 64) * (1 + sites * study.trains_solo)
+    return trajectory_bytes(study) + models + 64 * rounds * sites + counts
 
 
 def reply_bytes(study: Study) -> int:
-    return 4 * parameter_count(study) + 8 * (study.training.rounds + 1) * len(study.sites)
+    sites = len(study.sites)
+    game = 0 if study.site_method == "in_run" else 4096 + 32 * sites
+    site_values = 8 * ((study.training.rounds + 1) * sites + game)
+    return 4 * parameter_count(study) + site_values + 16 * point_count(study)
+
+
+def curvature_bytes(study: Study) -> int:
+    """What a site holds of its stages, in each of which a model's size is the least."""
+    rules, size = study.valuation, direction_shape(study)[1]
+    solver = "exact" if rules.method == "trak" else choose_solver(rules.solver, size)
+    if solver == "arnoldi":
+        size *= min(size, rules.iterations or USUAL_RANK)
+    elif solver == "exact":
+        size *= 2 * size
+    elif not study.model.factory:
+        size += sum((x.parameters // x.outputs) ** 2 + x.outputs**2 for x in layers(study))
+    return 4 * size * (len(study.stretches) if rules.method == "source" else 1)
 
 
 def memory_needs(study: Study, workers: int) -> dict[str, float]:
@@ -70,7 +110,9 @@ def memory_needs(study: Study, workers: int) -> dict[str, float]:
     """
     records = sum(party.records for party in study.parties.values())
     scored, width = direction_shape(study)
+    curvature = curvature_bytes(study) if study.valuation.curvature else 0
     return {
+        "set [valuation] checkpoints, or another solver": curvature * (3 + workers),
         "run on fewer cores": _PROCESS_BYTES * (4 + workers),
         "lower `records`, or use fewer features": records * (8 * study.inputs + 400),
         "lower [training] rounds, or [model] hidden": 12 * trajectory_bytes(study),

@@ -4,7 +4,7 @@ import codecs
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from pathlib import Path
 
@@ -95,6 +95,14 @@ def listing(words: Iterable[object], most: int = 12) -> str:
     names = [str(word) for word in words]
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def require_one_of(argument: str, given: object, known: Sequence[str]) -> None:
+    if not (isinstance(given, str) and given in known):
+        raise InputError(
+            f"`{argument}` is {given!r}, not one of {listing(known)}."
+            + suggestion(str(given), known)
+        )
 
 
 def printable(text: str | None, most: int | None = 500) -> str:

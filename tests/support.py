@@ -121,6 +121,10 @@ SETTINGS = {
 }
 
 
+def with_market(study, **market):
+    return parse_study(study.model_dump() | {"market": market})
+
+
 def random_case(study, seed, count=12):
     """A point, inputs and labels that fit the study's model."""
     generator = np.random.default_rng(seed)

@@ -63,6 +63,20 @@ class Records:
         return self.patients.shares if self.patients else None
 
     @property
+    def patient_codes(self) -> Array:
+        """Where the study names no patients, each record is its own."""
+        return self.patients.codes if self.patients else np.arange(len(self.labels))
+
+    @property
+    def weighted(self) -> tuple[Array, Array, Array]:
+        """Inputs, labels, and weights under which every patient counts the same."""
+        return (
+            self.inputs,
+            self.labels,
+            np.ones(len(self.labels)) if self.shares is None else self.shares,
+        )
+
+    @property
     def units(self) -> int:
         """How many are protected: patients, or else labelled rows."""
         return len(self.patients.names if self.patients else self.labels)

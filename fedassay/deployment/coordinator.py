@@ -29,6 +29,7 @@ _log = logging.getLogger(__name__)
 
 def run(job: dict[str, Any], scratch: Path, progress: Progress) -> None:
     study, folder = load_study(job["study"]), Path(job["out"])
+    network.require_training(study)
     network.require_deployable(study)
     identity = load_identity(Path(job["key"]))
     network.role_of(study, identity, [network.COORDINATOR], network.COORDINATOR)

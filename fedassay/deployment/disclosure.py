@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from fedassay.deployment import network
 from fedassay.deployment.policy import Admission
-from fedassay.nodes.releases import VALIDATOR_SHARES
+from fedassay.nodes.releases import validator_shares
 from fedassay.pins import der
+from fedassay.rules import Quote
 from fedassay.secure.identity import fingerprint
 from fedassay.secure.ledger import total
-from fedassay.sizing import direction_shape, parameter_count
+from fedassay.sizing import direction_shape, parameter_count, point_count
 from fedassay.text import listing
 
 _FREE = "none: public"
@@ -27,6 +28,8 @@ class Outgoing:
 
 
 def outgoing(admission: Admission) -> list[Outgoing]:
+    if admission.study.quote:
+        return _in_a_quote(admission, admission.study.quote)
     hub = network.COORDINATOR
     own = _from_validator(admission) if admission.validates else _from_site(admission)
     dealers = dict.fromkeys(network.dealers(admission.study, admission.number).values())
@@ -49,6 +52,28 @@ def outgoing(admission: Admission) -> list[Outgoing]:
     ]
 
 
+def _in_a_quote(admission: Admission, quote: Quote) -> list[Outgoing]:
+    study, (epsilon, delta) = admission.study, admission.study.cost(admission.number)
+    once = f"epsilon {epsilon:g} and delta {delta:g}, once for this model"
+    dealers = dict.fromkeys(network.dealers(study, admission.number).values())
+    sizes = [
+        Outgoing("quote", "A session name and the model's size", x.name, _FREE) for x in dealers
+    ]
+    if not admission.validates:
+        what = "The noised sum of its gradients, masked. Assume that the buyer can recover it"
+        return [Outgoing("quote", what, list(study.parties)[-1], once), *sizes]
+    model = Outgoing("quote", "The model", "each seller", "none beyond that of its training")
+    if quote.price:
+        what = "Its noised gradient, masked, and the seller's price"
+        return [model, Outgoing("quote", what, "each seller", once), *sizes]
+    risk = "none, UNLESS a seller colludes with its dealer: they could unmask them"
+    return [
+        model,
+        Outgoing("quote", "Its exact gradient and curvature, masked", "each seller", risk),
+        *sizes,
+    ]
+
+
 def _from_site(admission: Admission) -> list[Outgoing]:
     study, training = admission.study, admission.study.training
     validator = list(study.parties)[-1]
@@ -63,8 +88,16 @@ def _from_site(admission: Admission) -> list[Outgoing]:
         Outgoing("score", "The hashes of the study and the checkpoints", validator, _FREE),
         Outgoing("score", "An empty reply: its values stay here", network.COORDINATOR, _FREE),
     ]
+    if study.valuation.by_neighbours:
+        what = f"Noised counts of its patients near {point_count(study):,} public records"
+        alone = f"epsilon {study.neighbour_epsilon:g} and delta {training.delta:g}"
+        cost = alone if study.earlier else f"part of the above: alone, {alone}"
+        messages.insert(1, Outgoing("count", what, _EVERYONE, cost))
     if study.earlier:
         del messages[0]
+    elif study.trains_solo:
+        what = "One model trained on its records alone, under DP-SGD"
+        messages.insert(1, Outgoing("solo", what, _EVERYONE, "part of the above"))
     if dealer := study.dealer_of(list(study.sites)[admission.number]):
         cost = f"none, UNLESS dealer {dealer} colludes with {validator}: they could unmask them"
         messages.append(Outgoing("score", "Every record's gradients, masked", validator, cost))
@@ -78,21 +111,27 @@ def _from_validator(admission: Admission) -> list[Outgoing]:
     def cost(*releases: str) -> str:
         if study.reuses_direction:
             return "none: the same answer as in the earlier run"
-        share = sum(VALIDATOR_SHARES[name][0] for name in releases)
+        share = sum(
+            share for name, (share, _) in validator_shares(study).items() if name in releases
+        )
         return "UNLIMITED: no noise" if public else f"{share:.0%} of the run's privacy cost"
 
     masked = ", masked. Assume that sites can recover it" if validation.protection == "mpc" else ""
     kind = "exact" if public else "noised"
+    breakdown = "in all and by round" if study.site_method == "in_run" else "alone and with others"
+    sent = f"The {kind} direction of {math.prod(direction_shape(study)):,} numbers{masked}"
+    if study.valuation.by_neighbours:
+        sent = f"{point_count(study):,} OF ITS RECORDS, with features and labels, and no direction"
     return [
         Outgoing(
             "validate",
-            f"Each site's {kind} value, in all and by round",
+            f"Each site's {kind} value, {breakdown}",
             _EVERYONE,
             cost("site_values"),
         ),
         Outgoing(
             "score",
-            f"The {kind} direction of {math.prod(direction_shape(study)):,} numbers{masked}",
+            sent,
             f"each site; its length to {network.COORDINATOR}",
             cost("direction"),
         ),
@@ -100,15 +139,16 @@ def _from_validator(admission: Admission) -> list[Outgoing]:
             "validate",
             f"Error bars, which show its {kind} record count and clips",
             _EVERYONE,
-            cost("count", "direction_clip", "site_clip"),
+            cost("count", "direction_clip", "site_clip", "length"),
         ),
     ]
 
 
 def terms(admission: Admission) -> dict[str, str]:
     """The facts that the approval rests on, by heading."""
-    study, party = admission.study, admission.party
-    epsilon, delta = study.cost(admission.number)
+    study, party, curvature = admission.study, admission.party, admission.study.valuation.curvature
+    table, (epsilon, delta) = study.public_table, study.cost(admission.number)
+    pays = (x := study.market) and f"{study.site_method}, {x.rule}, base fee {x.base_fee:.2f}"
     others = admission.ledger.reservations()
     others.pop(study.run_of(admission.number), None)
     before = total([each.budget for each in others.values()])
@@ -124,6 +164,9 @@ def terms(admission: Admission) -> dict[str, str]:
             {"Values again": f"the run of study {study.original.digest()}"} if study.earlier else {}
         ),
         "Model": study.model.factory or study.model.kind,
+        "Method": study.valuation.method + (f", with {curvature} curvature" if curvature else ""),
+        **({"Public table": f"{table.path}, with SHA-256 {table.sha256}"} if table else {}),
+        **({"Pays by": pays} if pays else {}),
         "Protection": study.validation.protection,
         "Connects to": "; ".join(
             f"{each.name} at {each.host}:{each.port}"

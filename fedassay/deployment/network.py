@@ -18,11 +18,26 @@ COORDINATOR = "the coordinator"
 
 
 def require_private(study: Study) -> None:
+    if "pooled" in (study.valuation.curvature, study.original.valuation.curvature):
+        raise RefusedError(
+            'A deployed run refuses curvature = "pooled", for which each site would read the '
+            'others\' records. The nearest safe choices are "public" and "site".'
+        )
+    if "retrain" in (study.site_method, study.original.site_method):
+        raise RefusedError(
+            'A deployed run refuses site_method = "retrain", for which the validator would read '
+            'every site\'s records. The nearest safe choice is "merged".'
+        )
     if study.not_private_because(None):
         raise RefusedError(
             "A deployed run refuses an infinite epsilon, which switches the noise off. "
             "Use `fedassay simulate` for experiments."
         )
+
+
+def require_training(study: Study) -> None:
+    if study.quote:
+        raise InputError("The study asks for quotes, and trains nothing. Use `fedassay quote`.")
 
 
 def require_deployable(study: Study) -> None:
@@ -87,7 +102,8 @@ def dialled(study: Study, party: int) -> list[Endpoint]:
     """All that party number `party` connects to."""
     known = endpoints(study)
     validator = [known[list(study.parties)[-1]]] if party < len(study.sites) else []
-    return [known[COORDINATOR], *validator, *dict.fromkeys(dealers(study, party).values())]
+    hub = [] if study.quote else [known[COORDINATOR]]
+    return [*hub, *validator, *dict.fromkeys(dealers(study, party).values())]
 
 
 def binding(endpoint: Endpoint, listen: str | None) -> tuple[str, int]:

@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 def run(job: dict[str, Any], scratch: Path, progress: Progress) -> None:
     config, folder = load_config(Path(job["config"])), Path(job["out"])
     admission = admit(load_study(job["study"]), config)
+    network.require_training(admission.study)
     admission.require_approved()
     study = admission.study
     require_hardware([admission.party], study.device)
@@ -38,12 +39,10 @@ def _require_own(folder: Path, title: str) -> None:
 
 def _take_part(admission: Admission, listen: str | None, folder: Path, scratch: Path) -> None:
     # These load torch, which takes seconds that a refusal need not wait for.
-    from fedassay.data.records import require_same_records
     from fedassay.deployment.supernode import SuperNode
     from fedassay.federation.client_app import client_app
     from fedassay.nodes.cluster import OwnCluster
     from fedassay.nodes.endpoints import validator_endpoint
-    from fedassay.nodes.node import Node
     from fedassay.nodes.site import Site
     from fedassay.nodes.validator import Validator
     from fedassay.nodes.workers import on_demand
@@ -52,18 +51,8 @@ def _take_part(admission: Admission, listen: str | None, folder: Path, scratch: 
     study, known = admission.study, network.endpoints(admission.study)
     validator = known[list(study.parties)[-1]]
     with ExitStack() as stack:
-        node = Node(
-            study,
-            network.roster(study),
-            admission.identity,
-            admission.party,
-            folder,
-            admission.ledger.path,
-            admission.lifetime,
-            OwnCluster.of(admission.party, study.device) or stack.enter_context(on_demand(scratch)),
-            network.dealers(study, admission.number),
-        )
-        require_same_records(folder, node.records, node.party)
+        own = OwnCluster.of(admission.party, study.device)
+        node = admission.node(folder, own or stack.enter_context(on_demand(scratch)))
         party = Validator(node) if admission.validates else Site(node, validator)
         if admission.validates:
             stack.enter_context(validator_endpoint(node, network.binding(validator, listen)))

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
+from fedassay.data.public_table import require_apart
+from fedassay.data.records import require_same_records
 from fedassay.deployment import network
 from fedassay.documents import parse, read_toml
 from fedassay.errors import InputError, RefusedError
@@ -18,6 +20,10 @@ from fedassay.secure.ledger import Budget, Ledger
 from fedassay.study import Study
 from fedassay.text import listing
 
+if TYPE_CHECKING:
+    from fedassay.nodes.node import Node
+    from fedassay.nodes.workers import Workers
+
 
 class Policy(Section):
     """`epsilon` and `delta` are the data set's budget over all studies."""
@@ -27,6 +33,7 @@ class Policy(Section):
     protections: Annotated[tuple[Literal["mpc", "noise", "public"], ...], Field(min_length=1)]
     dealers: tuple[Certificate, ...] = ()
     factories: tuple[Name, ...] = ()
+    exact_quotes: Annotated[bool, Field(strict=True)] = False
     public_records: Annotated[bool, Field(strict=True)] = False
 
 
@@ -80,6 +87,24 @@ class Admission:
     def validates(self) -> bool:
         return self.number == len(self.study.sites)
 
+    def node(self, folder: Path, workers: "Workers") -> "Node":
+        """This party at work in `folder`, with the records that any run there began with."""
+        from fedassay.nodes.node import Node  # It loads torch, which a refusal need not wait for.
+
+        node = Node(
+            self.study,
+            network.roster(self.study),
+            self.identity,
+            self.party,
+            folder,
+            self.ledger.path,
+            self.lifetime,
+            workers,
+            network.dealers(self.study, self.number),
+        )
+        require_same_records(folder, node.records, node.party)
+        return node
+
     def require_approved(self) -> None:
         digest, approved = self.study.digest(), self.ledger.approvals()
         if digest not in approved:
@@ -111,17 +136,23 @@ def admit(study: Study, config: Config) -> Admission:
             )
     if (factory := study.model.factory) and factory not in policy.factories:
         raise RefusedError(f"This node's policy does not allow the model factory {factory}.")
+    if study.quote and not (study.quote.price or number < len(study.sites) or policy.exact_quotes):
+        raise RefusedError(
+            "Without `price`, a seller that colludes with its dealer could unmask this node's "
+            "exact gradient. The policy allows that only with `exact_quotes = true`."
+        )
     cost, lifetime = Budget(*study.cost(number)), Budget(policy.epsilon, policy.delta)
     if cost.epsilon == math.inf:
         if not policy.public_records:
             raise RefusedError(
-                "The study treats this node's records as public, and would release their exact "
-                "gradient. The policy allows that only with `public_records = true`."
+                "The study treats this node's records as public, and would release them or their "
+                "exact gradient. The policy allows that only with `public_records = true`."
             )
         lifetime = Budget(math.inf, math.inf)
     ledger = open_ledger(config)
     ledger.require_room(study.run_of(number), cost, lifetime)
     party = study.parties[title].model_copy(update=dict(config.data))
+    require_apart(study, {title: party})
     # The device is the node's own choice, and a factory must be installed, not lie by the study.
     installed = study.model.model_copy(update={"code": None})
     study = study.model_copy(update={"device": "cpu", "model": installed})

@@ -82,6 +82,8 @@ def provision(
         site |= pinned(made.homes.site(name))
     if study.model.weights:
         tables["model"]["weights"] = str(study.model.weights)
+    if study.valuation.public:
+        tables["valuation"]["public"]["path"] = str(study.valuation.public.path)
     if mpc:
         tables["dealers"] = {"rehearsal": server(made.dealer)}
     deployed = parse_study(tables)

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import psutil
 
+from fedassay.catalog import SPECTRAL, choose_solver
 from fedassay.errors import InputError
 from fedassay.nodes.cluster import OwnCluster
 from fedassay.nodes.embedded_ray import most_cpus
 from fedassay.sections import Party
-from fedassay.sizing import memory_needs
+from fedassay.sizing import memory_needs, parameter_count, representation_width
 from fedassay.study import Study
 
+_LARGEST_MATRIX = 4096
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -39,6 +41,21 @@ def require_fit_model(study: Study) -> None:
         from fedassay.valuation.vetting import vetted  # Loading torch takes seconds.
 
         vetted(study)
+    rules, size = study.valuation, parameter_count(study)
+    if rules.method == "similarity" or rules.by_neighbours:
+        representation_width(study)
+    choose_solver(rules.solver, size)
+    if rules.method == "trak" and (rules.sketch or size) > _LARGEST_MATRIX:
+        raise InputError(
+            f"TRAK would invert a matrix of {rules.sketch or size:,} rows, and "
+            f"{_LARGEST_MATRIX:,} is the most. Set [valuation] sketch = 2048."
+        )
+    hidden = study.validation.protection == "mpc"
+    if hidden and rules.solver not in (None, *SPECTRAL) and size > _LARGEST_MATRIX:
+        raise InputError(
+            f"Under `mpc`, solver {rules.solver!r} must solve once for each of the model's "
+            f'{size:,} parameters. Use solver = "ekfac", or protection = "noise".'
+        )
 
 
 def require_hardware(parties: Collection[Party], device: str) -> None:

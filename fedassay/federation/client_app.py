@@ -80,8 +80,12 @@ def _act(party: Site | Validator, action: str, request: Arrays) -> Arrays:
             return {"epsilon": np.array(epsilon if math.isfinite(epsilon) else -1.0)}
         case _, "finish" if not request:
             return {}
+        case Site(), "solo" if not request:
+            return party.solo()
         case Site(), "train":
             return party.train(request)
+        case Site(), "count":
+            return party.count(request)
         case Site(), "score":
             return party.score(request)
         case Validator(), "validate":

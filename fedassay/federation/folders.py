@@ -79,3 +79,8 @@ class Folders:
             write_json(self.coordinator / "run.json", began)
         except OSError as error:
             raise InputError(f"{self.root}: cannot be written ({error.strerror}).") from None
+
+
+def coordinator_folder(run: Path) -> Path:
+    """From a whole run's folder, or from the coordinator's own."""
+    return inner if (inner := Folders(run).coordinator).is_dir() else run

@@ -67,7 +67,9 @@ def federation(
                 party,
                 homes[number],
                 homes[number] / LEDGER,
-                Budget(math.inf, math.inf) if study.earlier else Budget(*study.cost(number)),
+                Budget(math.inf, math.inf)
+                if study.earlier or study.quote
+                else Budget(*study.cost(number)),
                 OwnCluster.of(party, study.device) or workers,
                 dealers,
                 seed,

@@ -10,8 +10,10 @@ from fedassay.nodes.statements import Roster
 
 MESSAGE_TYPES = {
     "join": "query.join",
+    "solo": "query.solo",
     "train": "train",
     "validate": "query.validate",
+    "count": "query.count",
     "score": "query.score",
     "spent": "query.spent",
     "finish": "query.finish",

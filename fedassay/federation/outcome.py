@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +14,33 @@ from fedassay.arrays import Array, Arrays
 from fedassay.errors import AlteredError
 from fedassay.federation.receipts import Receipts
 from fedassay.files import FORMAT, write_bytes, write_csv, write_json
-from fedassay.nodes.releases import site_plan
+from fedassay.nodes.releases import round_cost
 from fedassay.nodes.signed_run import SignedRun
 from fedassay.study import Study
+from fedassay.valuation.coalitions import Appraisal, coalitions_of
 from fedassay.valuation.models import build_model, trainable, unflatten
 from fedassay.valuation.site_values import build_up
 
 
-def save(folder: Path, study: Study, run: SignedRun, kept: Receipts, seed: int | None) -> None:
-    """Write the site values and, last, the summary."""
+def validators_release(study: Study, run: SignedRun, kept: Receipts) -> Arrays:
     if (release := kept.reply(len(study.sites), "validate", run.as_request())) is None:
         raise AlteredError("The receipts lack the validator's release.")
-    epsilons = []
+    return release
+
+
+def appraisal_of(study: Study, release: Arrays, present: Array) -> Appraisal:
+    """Its deviations leave out the count's error, which scales all sites alike."""
+    if study.site_method != "in_run":
+        found = coalitions_of(study).read(release["site_values"], float(release["sd"]))
+        there = present.any(axis=0)  # What is released of any other site is noise alone.
+        return replace(found, values=found.values * there, sds=found.sds * there)
+    curves, sds = build_up(release["site_values"], float(release["sd"]), present)
+    return Appraisal(curves[-1], sds[-1])
+
+
+def save(folder: Path, study: Study, run: SignedRun, kept: Receipts, seed: int | None) -> None:
+    """Write the site values and, last, the summary."""
+    release, epsilons = validators_release(study, run, kept), []
     for party in range(len(study.parties)):
         # A site that was gone by the end may have answered rounds that never arrived.
         spent = kept.reply(party, "spent", {})
@@ -58,6 +74,24 @@ def training_sd(study: Study, noise_multiplier: float, direction_norm: float) ->
     return step_size * per_step * math.sqrt(training.local_steps) * direction_norm
 
 
+def _along_run(study: Study, release: Arrays, present: Array) -> list[dict[str, object]]:
+    """What only in-run values have, by site."""
+    curves, sds = build_up(release["site_values"], float(release["sd"]), present)
+    sds, multiplier = (
+        np.hypot(sds, release["count_error"] * curves),
+        round_cost(study).noise_multiplier,
+    )
+    every_round = training_sd(study, multiplier, float(release["direction_norm"]))
+    return [
+        {
+            "training_sd": every_round * math.sqrt(there.mean()),
+            "by_round": x.tolist(),
+            "by_round_sd": sd.tolist(),
+        }
+        for there, x, sd in zip(present.T, curves.T, sds.T, strict=True)
+    ]
+
+
 def _save_summary(
     folder: Path,
     study: Study,
@@ -67,27 +101,28 @@ def _save_summary(
     seed: int | None,
 ) -> None:
     """`epsilons` has each site's in the study's order, and then the validator's."""
-    curves, curve_sds = build_up(release["site_values"], float(release["sd"]), present)
-    sds = np.hypot(curve_sds, release["count_error"] * curves)
-    write_csv(
-        folder / "sites.csv",
-        {"site": study.sites, "value": curves[-1].tolist(), "value_sd": sds[-1].tolist()},
+    found = appraisal_of(study, release, present)
+    values, sds = (
+        found.values.tolist(),
+        np.hypot(found.sds, release["count_error"] * found.values).tolist(),
     )
-    multiplier = site_plan(study)["update"].cost.noise_multiplier
-    every_round = training_sd(study, multiplier, float(release["direction_norm"]))
-    reasons = study.not_private_because(seed)
+    write_csv(folder / "sites.csv", {"site": study.sites, "value": values, "value_sd": sds})
+    multiplier, reasons = round_cost(study).noise_multiplier, study.not_private_because(seed)
+    if found.alone is None:
+        more = _along_run(study, release, present)
+    else:
+        alone = found.alone.tolist()
+        more = [{"alone": each, "alone_sd": found.alone_sd} for each in alone]
     sites = {
         name: {
-            "value": float(curves[-1, index]),
-            "value_sd": float(sds[-1, index]),
-            "training_sd": every_round * math.sqrt(present[:, index].mean()),
+            "value": values[index],
+            "value_sd": sds[index],
             "epsilon": epsilons[index],
             "delta": study.training.delta,
             "noise_multiplier": multiplier,
             "absent": (np.flatnonzero(~present[:, index]) + 1).tolist(),
             "records": site.units,
-            "by_round": curves[:, index].tolist(),
-            "by_round_sd": sds[:, index].tolist(),
+            **more[index],
         }
         for index, (name, site) in enumerate(study.sites.items())
     }
@@ -99,6 +134,11 @@ def _save_summary(
         "not_private_because": reasons,
         "synthetic": study.synthetic,
         "method": study.valuation.method,
+        **(
+            {}
+            if found.alone is None
+            else {"site_method": study.site_method, "rounds": len(present)}
+        ),
         "protection": study.validation.protection,
         "sites": sites,
         "validator": {

@@ -179,7 +179,7 @@ class Parties:
             return True
         if step.action == "finish" and step.elapsed > _FINISH_SECONDS:
             return True
-        working = step.action == "score" and party in self._sent
+        working = step.action in ("solo", "count", "score") and party in self._sent
         rules = self.study.federation
         return step.elapsed - step.enough_since > (rules.patience if working else rules.timeout)
 

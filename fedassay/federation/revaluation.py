@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from fedassay.catalog import applies
 from fedassay.data.records import load_records, require_same_records
 from fedassay.errors import InputError, StudyWarning
 from fedassay.federation.folders import KEY, LEDGER, Folders
@@ -45,11 +46,25 @@ def follow_up(
             raise InputError(f"The run has no site {name!r}. Its sites are {listing(given.sites)}.")
         tables["sites"][name] |= {"path": path, "where": {}, "rows": None, "sheet": None}
     tables["earlier"] = base.model_dump(include=set(kept))
-    tables["valuation"] |= ({"order": None} if "method" in valuation else {}) | dict(valuation)
+    tables["valuation"] = _changed(given.valuation.model_dump(exclude_defaults=True), valuation)
     if (given.validation.protection == "public") != (base.validation.protection == "public"):
         raise InputError("A validation set is public in both runs or in neither.")
     tables["validation"]["protection"] = given.validation.protection
     study = parse_study(tables)
+    if records and not study.valuation.publishable:
+        raise InputError(
+            "Under this method a value depends on the site's other records, so --records would "
+            'change them all. Use "in_run_shapley", or curvature = "public".'
+        )
+    if study.valuation.by_neighbours:
+        if epsilon is None and study.neighbour_epsilon == math.inf:
+            return study
+        if epsilon is None:
+            raise InputError(
+                "Counting neighbours is a new release by each site. Say what each may spend with "
+                "--epsilon."
+            )
+        return parse_study(tables | {"valuation": tables["valuation"] | {"epsilon": epsilon}})
     if epsilon is None and not study.reuses_direction and study.validation.budget < math.inf:
         raise InputError(
             "This valuation needs a new direction, which is a new release by the validator. Say "
@@ -65,6 +80,18 @@ def follow_up(
         )
         return study
     return anew
+
+
+def _changed(rules: dict[str, Any], changes: Mapping[str, object]) -> dict[str, Any]:
+    """The rules with these changes, less what belonged to a method or choice that is replaced."""
+    if "method" in changes:
+        method = str(changes["method"])
+        rules = {key: x for key, x in rules.items() if key != "order" and applies(key, method)}
+    if changes.get("curvature", "public") != "public":
+        rules.pop("public", None)
+    if "solver" in changes:
+        rules.pop("iterations", None)
+    return rules | dict(changes)
 
 
 def require_continuity(

@@ -21,13 +21,15 @@ from fedassay.federation.parties import Courier, Parties, discover
 from fedassay.federation.progress import Progress
 from fedassay.federation.receipts import Receipts
 from fedassay.federation.trajectory_files import TrajectoryFolder
-from fedassay.nodes.releases import site_plan
-from fedassay.nodes.signed_run import SignedRun, require_possible, train_request
+from fedassay.nodes.releases import round_cost, solo_cost
+from fedassay.nodes.signed_run import SignedRun, Solos, require_possible, train_request
 from fedassay.nodes.statements import Roster
+from fedassay.secure.accounting import Cost
 from fedassay.secure.identity import SIGNATURE_BYTES
 from fedassay.secure.randomness import stream
 from fedassay.study import Study
 from fedassay.valuation.models import first_checkpoint
+from fedassay.valuation.site_games import solo_start
 from fedassay.valuation.trajectory import advance, site_weights
 
 
@@ -77,40 +79,51 @@ class Coordinator:
         parties.receipts.save(self.folder)
         if study.earlier and not stored.exists():
             raise InputError("The study values an earlier run. Name its results with --earlier.")
-        if not stored.exists():
-            normal = stream(self.seed, "coordinator", "start").normal
-            stored.begin(study, first_checkpoint(study, normal))
-        checkpoints = stored.load().trajectory.checkpoints
-        checkpoint, multiplier = checkpoints[-1], site_plan(study)["update"].cost.noise_multiplier
-
-        def check(checkpoint: Array, site: int, reply: Arrays) -> None:
-            name = list(study.sites)[site]
-            require_possible(study, name, multiplier, checkpoint, reply["update"])
-
         if parties.deployed and not parties.receipts.has(len(study.sites), "validate"):
             # No site pays for a round until the validator and a quorum have agreed to the run.
             self.progress("Waiting for the parties", 0, 1)
             join = partial(parties.ask, "join", {})
             list(join([len(study.sites)], needed=1))
             list(join(range(len(study.sites)), needed=study.quorum))
-        for number in range(len(checkpoints) - 1, rounds):
+        if not stored.exists():
+            solos = None
+            if study.trains_solo:
+                self.progress("Training solo models", 0, 1)
+                solos = Solos(
+                    *self._updates(parties, "solo", {}, solo_start(study), solo_cost(study))
+                )
+            normal = stream(self.seed, "coordinator", "start").normal
+            stored.begin(study, first_checkpoint(study, normal), solos)
+        run = stored.load()
+        checkpoint = run.trajectory.checkpoints[-1]
+        for number in (left := range(len(run.present), rounds)):
             self.progress("Training", number, rounds)
-            updates = np.zeros((len(study.sites), len(checkpoint)), np.float32)
-            signatures = np.zeros((len(study.sites), SIGNATURE_BYTES), np.uint8)
-            for site, reply in parties.ask(
-                "train",
-                train_request(number, checkpoint),
-                range(len(study.sites)),
-                needed=study.quorum,
-                check=partial(check, checkpoint),
-            ):
-                updates[site], signatures[site] = reply.arrays["update"], list(reply.signature)
+            request = train_request(number, checkpoint, run.solos)
+            updates, signatures = self._updates(
+                parties, "train", request, checkpoint, round_cost(study)
+            )
             checkpoint = advance(checkpoint, updates, site_weights(study))
-            parties.receipts.save(self.folder)
             stored.add(checkpoint, updates, signatures)
         if not study.earlier:
             self.progress("Training", rounds, rounds)
-        return stored.load()
+        return stored.load() if left else run
+
+    def _updates(
+        self, parties: Parties, action: str, request: Arrays, start: Array, cost: Cost
+    ) -> tuple[Array, Array]:
+        """Each site's change to `start` and its signature, or zeros for a site that is absent."""
+        study, names = self.study, list(self.study.sites)
+        updates = np.zeros((len(names), len(start)), np.float32)
+        signatures = np.zeros((len(names), SIGNATURE_BYTES), np.uint8)
+
+        def check(site: int, reply: Arrays) -> None:
+            require_possible(study, names[site], cost, start, reply["update"])
+
+        replies = parties.ask(action, request, range(len(names)), needed=study.quorum, check=check)
+        for site, reply in replies:
+            updates[site], signatures[site] = reply.arrays["update"], list(reply.signature)
+        parties.receipts.save(self.folder)
+        return updates, signatures
 
     def _value(self, parties: Parties, run: SignedRun) -> None:
         study, kept, count = self.study, parties.receipts, len(self.study.sites)
@@ -129,6 +142,12 @@ class Coordinator:
 
         collect("validate", run.as_request(), [count], "Valuing sites")
         scoring = {"checkpoints": run.trajectory.checkpoints, "present": run.present}
+        if study.valuation.by_neighbours:
+            if not any(kept.has(site, "score") for site in range(count)):  # Totals must not move.
+                collect("count", scoring, range(count), "Counting neighbours")
+            replies = [kept.reply(site, "count", scoring) for site in range(count)]
+            scoring["totals"] = np.sum([each["counts"] for each in replies if each], axis=0)
+            scoring["counted"] = np.array([bool(each) for each in replies])
         collect("score", scoring, range(count), "Valuing records")
         collect("spent", {}, range(count))
         collect("spent", {}, [count])

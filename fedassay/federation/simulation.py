@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from fedassay.arrays import Array
+from fedassay.data.public_table import load_public_table
 from fedassay.data.records import load_records, require_same_records
 from fedassay.data.tables import return_memory
 from fedassay.errors import FedassayError, InputError, StudyWarning
@@ -36,13 +37,15 @@ def prepared(
         raise InputError(f"The seed must be a whole number, but is {seed!r}.")
     if study.earlier and kind != "revaluation":
         raise InputError("The study values an earlier run. On one machine, use `fedassay revalue`.")
+    if study.quote:
+        raise InputError("The study asks for quotes, and trains nothing. Use `fedassay quote`.")
     # `without_network` checks it again, since `model_copy` can change a study without a check.
     study = (study if study.earlier else study.without_network()).with_paths(Path.absolute)
     if not (resumed := not overwrite and folders.unfinished(study, seed, kind=kind)):
         folders.require_free(overwrite=overwrite)
     require_fit_model(study)
     require_memory(study, processes=len(study.parties) + 3 if kind == "rehearsal" else 4)
-    _check_parties(study, folders if resumed else None)
+    check_parties(study, folders if resumed else None)
     return_memory()
     require_hardware(study.parties.values(), study.device)
     make_folder(folders.root)
@@ -70,7 +73,7 @@ def run_simulation(study: Study, folders: Folders, seed: int | None, progress: P
             ) from None
 
 
-def _check_parties(study: Study, earlier: Folders | None) -> None:
+def check_parties(study: Study, earlier: Folders | None) -> None:
     """Read every party's file as its node will, and warn of what weakens the guarantee."""
     held = {}
     for number, (title, party) in enumerate(study.parties.items()):
@@ -78,6 +81,8 @@ def _check_parties(study: Study, earlier: Folders | None) -> None:
         if earlier:
             require_same_records(earlier.parties(study)[number], records, party)
         held[title] = records.outline()
+    if study.public_table:
+        load_public_table(study)
     for caution in overlaps(study, held) + study.cautions():
         _warn(caution)
 

@@ -13,7 +13,7 @@ import safetensors.numpy
 from fedassay.arrays import Array, Arrays
 from fedassay.errors import AlteredError, InputError
 from fedassay.files import read_json, write_bytes, write_json
-from fedassay.nodes.signed_run import SignedRun
+from fedassay.nodes.signed_run import SignedRun, Solos
 from fedassay.secure.identity import SIGNATURE_BYTES
 from fedassay.study import Study
 from fedassay.valuation.models import build_model, tied, trainable
@@ -22,14 +22,14 @@ from fedassay.valuation.trajectory import Trajectory, site_weights
 
 @dataclass(frozen=True)
 class TrajectoryFolder:
-    """Round 0 holds the first checkpoint, and each later one its updates and their result."""
+    """Round 0 holds the first checkpoint and any solo models, and each later one its updates."""
 
     path: Path
 
     def exists(self) -> bool:
         return self._manifest.exists()
 
-    def begin(self, study: Study, start: Array) -> None:
+    def begin(self, study: Study, start: Array, solos: Solos | None = None) -> None:
         self.path.mkdir(exist_ok=True)
         parameters = trainable(model := build_model(study))
         manifest = {
@@ -37,7 +37,9 @@ class TrajectoryFolder:
             "sites": dict(zip(study.sites, site_weights(study).tolist(), strict=True)),
             "parameters": {name: list(each.shape) for name, each in parameters.items()},
             "tied": tied(model),
-            "sha256": [self._write(0, {"checkpoint": start})],
+            "sha256": [
+                self._write(0, {"checkpoint": start, **(solos.as_arrays() if solos else {})})
+            ],
         }
         write_json(self._manifest, manifest)
 
@@ -83,6 +85,7 @@ class TrajectoryFolder:
         return SignedRun(
             Trajectory(checkpoints, updates.reshape(-1, sites, checkpoints.shape[1]), weights),
             np.frombuffer(signatures, np.uint8).reshape(-1, sites, SIGNATURE_BYTES),
+            Solos.among(rounds[0]),
         )
 
     @property

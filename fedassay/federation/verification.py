@@ -4,6 +4,7 @@ import json
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,16 @@ import safetensors.torch
 from fedassay.arrays import Array
 from fedassay.errors import AlteredError, InputError
 from fedassay.federation import outcome, receipts
-from fedassay.federation.folders import LEDGER, Folders
+from fedassay.federation.folders import LEDGER, Folders, coordinator_folder
 from fedassay.federation.receipts import Receipts
 from fedassay.federation.results import read_table
+from fedassay.federation.settlement import PAYOUTS, RECEIPT, Settlement
 from fedassay.federation.trajectory_files import TrajectoryFolder
 from fedassay.files import read_json, read_study
-from fedassay.nodes.releases import site_plan, validator_plan
+from fedassay.nodes.releases import round_cost, site_plan, solo_cost, validator_plan
 from fedassay.nodes.signed_run import SignedRun, require_possible
 from fedassay.secure.chain import GENESIS
-from fedassay.secure.ledger import Allowance, Ledger, plan_cost
+from fedassay.secure.ledger import Allowance, Ledger, Plan, plan_cost
 from fedassay.study import Study
 from fedassay.valuation.models import fixed_digest
 from fedassay.valuation.trajectory import site_weights
@@ -36,13 +38,10 @@ def verify(path: Path, ledgers: Sequence[Path] = ()) -> Iterator[str]:
     must hold a head that some party signed in that run.
     """
     folders = Folders(path)
-    coordinator = folders.coordinator if folders.coordinator.is_dir() else path
+    coordinator = coordinator_folder(path)
     if (coordinator / "trajectory").is_dir() or (coordinator / receipts.NAME).is_file():
-        try:
+        with _whole(coordinator):
             yield from _verify_run(folders, coordinator, ledgers)
-        except (*_MALFORMED, safetensors.SafetensorError, FileNotFoundError) as error:
-            cause = error if isinstance(error, InputError) else repr(error)
-            raise AlteredError(f"{coordinator}: a file is missing or damaged: {cause}") from None
     elif (lone := path if path.is_file() else path / LEDGER).is_file() and not ledgers:
         Ledger(lone).audit()
         yield (
@@ -51,6 +50,24 @@ def verify(path: Path, ledgers: Sequence[Path] = ()) -> Iterator[str]:
         )
     else:
         raise InputError(f"{path}: holds no run's results{'' if ledgers else ' and no ledger'}.")
+
+
+def verified(folder: Path) -> Settlement:
+    """The finished run in a coordinator's folder, checked and ready to settle."""
+    with _whole(folder):
+        kept = Receipts.load(folder, study := read_study(folder))
+        _check_trajectory(study, kept, run := TrajectoryFolder(folder / "trajectory").load())
+        _check_results(folder, study, kept, run)
+    return Settlement(folder, study, kept, run)
+
+
+@contextmanager
+def _whole(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (*_MALFORMED, safetensors.SafetensorError, FileNotFoundError) as error:
+        cause = error if isinstance(error, InputError) else repr(error)
+        raise AlteredError(f"{folder}: a file is missing or damaged: {cause}") from None
 
 
 def _verify_run(folders: Folders, folder: Path, ledgers: Sequence[Path]) -> Iterator[str]:
@@ -67,8 +84,11 @@ def _verify_run(folders: Folders, folder: Path, ledgers: Sequence[Path]) -> Iter
     if (folder / "summary.json").exists():
         _check_results(folder, study, kept, run)
         yield "The model, sites.csv and summary.json follow from signed releases."
+        if (folder / RECEIPT).exists() or (folder / PAYOUTS).exists():
+            yield Settlement(folder, study, kept, run).check()
     elif any(
-        (folder / name).exists() for name in ("sites.csv", "model.safetensors", "report.html")
+        (folder / name).exists()
+        for name in ("sites.csv", "model.safetensors", "report.html", PAYOUTS)
     ):
         raise AlteredError(f"{folder}: has results, but no summary.json to check them by.")
     else:
@@ -91,10 +111,12 @@ def _check_trajectory(study: Study, kept: Receipts, run: SignedRun) -> None:
     if (wrong := np.flatnonzero((replayed.checkpoints != stored.checkpoints).any(axis=1))).size:
         raise AlteredError(f"Checkpoint {wrong[0]} does not follow from that round's updates.")
     run.check(study, kept.roster)
-    multiplier, names = site_plan(study)["update"].cost.noise_multiplier, list(study.sites)
+    cost, names = round_cost(study), list(study.sites)
+    for name, update in zip(names, run.solos.updates if run.solos else (), strict=False):
+        require_possible(study, name, solo_cost(study), update * 0, update)
     for number, site in np.argwhere(run.present):
         update = stored.updates[number, site]
-        require_possible(study, names[site], multiplier, stored.checkpoints[number], update)
+        require_possible(study, names[site], cost, stored.checkpoints[number], update)
 
 
 def _check_model(folder: Path, kept: Receipts, checkpoint: Array) -> None:
@@ -112,9 +134,13 @@ def _check_model(folder: Path, kept: Receipts, checkpoint: Array) -> None:
 
 def _check_epsilons(study: Study, kept: Receipts, run: SignedRun) -> None:
     """A party's signed figure could be one from before its releases."""
-    step = site_plan(study)["update"].cost
-    plans = [{"update": Allowance(step, int(rounds))} for rounds in run.present.sum(axis=0)]
-    for party, plan in enumerate([*plans, validator_plan(study)]):
+    plans = []
+    for site, rounds in enumerate(run.present.sum(axis=0).tolist()):
+        made = {"update": rounds, "neighbours": int(kept.has(site, "count"))}
+        made["solo"] = int(run.solos.present[site]) if run.solos else 0
+        plans.append({name: Allowance(x.cost, made[name]) for name, x in site_plan(study).items()})
+    everyone: list[Plan] = [*plans, validator_plan(study)]
+    for party, plan in enumerate(everyone):
         if not study.cost(party)[0]:
             continue
         least = plan_cost(plan, study.cost(party)[1]).epsilon
@@ -131,23 +157,27 @@ def _check_results(folder: Path, study: Study, kept: Receipts, run: SignedRun) -
         outcome.save(again := Path(scratch), study, run, kept, seed)
         readers: dict[str, Callable[[Path], Any]] = {
             "summary.json": lambda path: json.loads(path.read_bytes()),
-            "sites.csv": lambda path: read_table(path).to_dict("list"),
+            "sites.csv": lambda path: read_table(path).set_index("site").to_dict("index"),
         }
         for name, read in readers.items():
-            if not _agrees(read(folder / name), read(again / name)):
-                raise AlteredError(f"{folder / name}: does not follow from the signed releases.")
+            for place in _differences(read(folder / name), read(again / name), "its"):
+                raise AlteredError(
+                    f"{folder / name}: does not follow from the signed releases: see {place}."
+                )
 
 
-def _agrees(stored: Any, expected: Any) -> bool:
-    """Equal but for rounding."""
-    if isinstance(expected, dict):
-        same_keys = stored.keys() == expected.keys()
-        return same_keys and all(_agrees(stored[key], expected[key]) for key in stored)
-    if isinstance(expected, list):
-        return len(stored) == len(expected) and all(map(_agrees, stored, expected))
-    if isinstance(expected, float):
-        return math.isclose(stored, expected, rel_tol=1e-9, abs_tol=1e-15)
-    return bool(stored == expected)
+def _differences(stored: Any, expected: Any, place: str) -> Iterator[str]:
+    """Where the two differ by more than rounding."""
+    if isinstance(expected, dict) and stored.keys() == expected.keys():
+        for key in expected:
+            yield from _differences(stored[key], expected[key], f"{place} {key}".strip())
+    elif isinstance(expected, list) and len(stored) == len(expected):
+        for pair in zip(stored, expected, strict=True):
+            yield from _differences(*pair, place)
+    elif isinstance(expected, float):
+        yield from [] if math.isclose(stored, expected, rel_tol=1e-9, abs_tol=1e-15) else [place]
+    elif stored != expected:
+        yield place
 
 
 def _check_ledger(path: Path, study: Study, heads: dict[str, bytes]) -> str:

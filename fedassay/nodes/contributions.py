@@ -4,6 +4,9 @@ The first is its gradients at all scored checkpoints, sketched if the study says
 is its values of all sites in all rounds. Each is clipped as a whole, and last of all, so a
 patient moves each sum by at most that sum's clip. A patient with several rows contributes the mean
 of their clipped vectors, which has the same bound.
+
+A method that looks at the final model has only that one gradient, or representation, in the first.
+Where sites are valued by a game, the second is the patient's vector in that game.
 """
 
 from dataclasses import dataclass
@@ -13,32 +16,39 @@ import torch
 
 from fedassay.arrays import Array
 from fedassay.secure.mechanisms import clip_scales, clipped_sum
+from fedassay.sizing import direction_shape
 from fedassay.valuation.methods import Scorer, by_stretch, direction_points
 from fedassay.valuation.pieces import RecordGradients
+from fedassay.valuation.site_games import SiteGame
 from fedassay.valuation.site_values import with_totals
 from fedassay.valuation.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
 class Contributions:
-    """`points` has one row per round, and `merged` one per stretch if any stretch is longer."""
+    """`points` has one row per round, and `merged` the direction's points if they are others."""
 
     scorer: Scorer
     points: Array
     merged: Array | None
     updates: Array
     weights: Array
+    game: SiteGame | None
 
     @classmethod
-    def of(cls, scorer: Scorer, trajectory: Trajectory) -> "Contributions":
+    def of(
+        cls, scorer: Scorer, trajectory: Trajectory, game: SiteGame | None = None
+    ) -> "Contributions":
         points = direction_points(scorer.study, trajectory.checkpoints)
-        merged = by_stretch(scorer.study, points)
+        at_end = scorer.study.valuation.at_end
+        merged = trajectory.checkpoints[-1:] if at_end else by_stretch(scorer.study, points)
         return cls(
             scorer,
             points,
             None if merged is points else merged,
             trajectory.updates,
             trajectory.weights,
+            game,
         )
 
     @property
@@ -46,13 +56,14 @@ class Contributions:
         rounds, sites, _ = self.updates.shape
         kept = sum(piece.numbers for piece in self.scorer.sketched(self.scorer.blank(), 0).pieces)
         return int(
-            len(self.scorer.study.stretches) * kept
+            direction_shape(self.scorer.study)[0] * kept
             + (1 + sites) * (self.scorer.footprint() + rounds)
+            + (self.game.numbers_per_row if self.game else 0)
         )
 
     def norms(self, inputs: Array, labels: Array) -> tuple[Array, Array, Array]:
         """Per patient: the norms of its two vectors, and whether all its gradients were finite."""
-        gradients, norms, values = self._measure(inputs, labels)
+        gradients, norms, values = self.measure(inputs, labels)
         finite = torch.stack([each.finite for each in gradients]).all(dim=0)
         with np.errstate(over="ignore", invalid="ignore"):
             return norms, np.linalg.norm(values, axis=1), finite.cpu().numpy()
@@ -66,25 +77,41 @@ class Contributions:
         direction_clip: float,
         site_clip: float,
     ) -> tuple[Array, Array]:
-        """The block's clipped sums, (stretches, width) and (rounds + 1, sites)."""
-        gradients, norms, values = self._measure(inputs, labels)
+        """The block's clipped sums, (stretches, width) and (rounds + 1, sites) or a game's."""
+        gradients, norms, values = self.measure(inputs, labels)
         scales = self.scorer.tensor(clip_scales(norms, direction_clip) * shares)
         direction = torch.stack([each.double().scaled(scales).sum() for each in gradients])
-        return direction.cpu().numpy(), clipped_sum(values, site_clip, shares).reshape(
+        total = clipped_sum(values, site_clip, shares)
+        return direction.cpu().numpy(), total if self.game else total.reshape(
             len(self.points) + 1, -1
         )
 
-    def _measure(self, inputs: Array, labels: Array) -> tuple[list[RecordGradients], Array, Array]:
+    def by_round(self, inputs: Array, labels: Array, shares: Array | float = 1.0) -> Array:
+        """The block's sum of gradients in each round, each clipped as in training."""
+        at, clip = self.scorer.at(inputs, labels), self.scorer.study.training.clip
+        weights = self.scorer.tensor(shares * np.ones(len(labels)))
+        sums = [at(point).double().clipped(clip).scaled(weights).sum() for point in self.points]
+        return torch.stack(sums).cpu().numpy()
+
+    def measure(self, inputs: Array, labels: Array) -> tuple[list[RecordGradients], Array, Array]:
+        """Per record: the direction's parts, their joint norm, and its values of the sites."""
         scorer, at = self.scorer, self.scorer.at(inputs, labels)
         gradients, by_round = [], []
         for index, (point, updates) in enumerate(zip(self.points, self.updates, strict=True)):
+            if self.game and self.merged is not None:
+                break
             exact = at(point)
-            by_round.append(-exact.dot(scorer.tensor(updates)).cpu().numpy() * self.weights)
+            if not self.game:
+                by_round.append(-exact.dot(scorer.tensor(updates)).cpu().numpy() * self.weights)
             if self.merged is None:
                 gradients.append(scorer.sketched(exact, index))
-        if self.merged is not None:
+        if self.merged is not None and scorer.study.valuation.at_end:
+            gradients = [scorer.sketched(scorer.at_end(self.merged[0], inputs, labels), 0)]
+        elif self.merged is not None:
             gradients = [scorer.sketched(at(point), n) for n, point in enumerate(self.merged)]
         norms = torch.stack([each.norms for each in gradients]).norm(dim=0)
+        if self.game:
+            return gradients, norms.cpu().numpy(), self.game.vectors(inputs, labels)
         with np.errstate(invalid="ignore"):
             values = with_totals(np.stack(by_round, axis=1))
         return gradients, norms.cpu().numpy(), values.reshape(len(labels), -1)

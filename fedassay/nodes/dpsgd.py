@@ -119,17 +119,21 @@ def train_round(
     noise: Noise,
     patients: Patients | None = None,
     rows: int = 0,
+    clipping: tuple[Clipping, int] | None = None,
+    settling: int = 0,
 ) -> Round:
     """Take the charged number of steps from `checkpoint`. An empty batch is noised too.
 
     With `patients`, they are what is sampled and `declared`, and `rows` bounds their records.
+    The centre leaves out the first `settling` steps.
     """
-    training, (clipped_sum, footprint) = scorer.study.training, faster_clipping(scorer)
+    training, (clipped_sum, footprint) = scorer.study.training, clipping or faster_clipping(scorer)
     # The divisor is the expected batch size, from the declared count and never the true one.
     step_size = training.learning_rate / (noise.cost.sample_rate * declared)
     point, centre, zeroed = checkpoint, np.zeros(len(checkpoint)), 0
-    for _ in range(noise.cost.steps):
-        centre += point / noise.cost.steps
+    for step in range(noise.cost.steps):
+        if step >= settling:
+            centre += point / (noise.cost.steps - settling)
         if patients:
             seats = noise.seated_patients(patients.codes, declared=rows)
         else:

@@ -45,14 +45,20 @@ def silent_environment(inherited: Mapping[str, str], scratch: Path) -> dict[str,
     )
 
 
-def most_cpus() -> int:
+def most_cpus(most: int = _MOST_CPUS) -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(_MOST_CPUS, allowed or 1)
+    return min(most, allowed or 1)
 
 
 @contextmanager
-def embedded_ray(scratch: Path, *, largest_message: int = 0) -> Iterator[int]:
-    """Run Ray for the length of the block, and yield its number of CPUs."""
+def embedded_ray(
+    scratch: Path,
+    *,
+    largest_message: int = 0,
+    most: int = _MOST_CPUS,
+    preload: str = "fedassay.valuation.methods",
+) -> Iterator[int]:
+    """Run Ray for the length of the block, and yield its number of CPUs, which is at `most`."""
     if any(os.environ.get(name) != value for name, value in _SILENT.items()):
         raise RuntimeError("Ray starts only in a process that was given `silent_environment`.")
     import ray
@@ -65,7 +71,7 @@ def embedded_ray(scratch: Path, *, largest_message: int = 0) -> Iterator[int]:
         if not hasattr(Node, starter):
             raise RuntimeError(f"This Ray has no {starter}, so it cannot be kept silent.")
         setattr(Node, starter, lambda *_, **__: None)
-    cpus = max(1, min(most_cpus(), int(get_num_cpus())))
+    cpus = max(1, min(most_cpus(most), int(get_num_cpus())))
     ray.init(
         address="local",
         num_cpus=cpus,
@@ -79,13 +85,13 @@ def embedded_ray(scratch: Path, *, largest_message: int = 0) -> Iterator[int]:
         _system_config={"num_workers_soft_limit": cpus + 1},
     )
     try:
-        # The workers load torch now, while this process does the same.
+        # The workers load their libraries now, while this process does the same.
         for _ in range(cpus):
-            ray.remote(_warm_up).remote()
+            ray.remote(_warm_up).remote(preload)
         yield cpus
     finally:
         ray.shutdown()
 
 
-def _warm_up() -> None:
-    importlib.import_module("fedassay.valuation.methods")
+def _warm_up(module: str) -> None:
+    importlib.import_module(module)

@@ -33,12 +33,15 @@ def dealer_endpoint(
     study: str = "",
     address: tuple[str, int] = LOOPBACK,
     patience: float = FRAME_SECONDS,
+    secret: bytes | None = None,
 ) -> AbstractContextManager[Endpoint]:
     """Serve masks of at most `largest` words.
 
-    `sites` is in the study's order, with None for those that have another dealer.
+    `sites` is in the study's order, with None for those that have another dealer. Only an
+    audit gives a `secret`, to play a dealer that colludes.
     """
-    dealer, numbers = Dealer(largest, study), {name: number for number, name in enumerate(sites)}
+    dealer = Dealer(largest, study, secret) if secret else Dealer(largest, study)
+    numbers = {name: number for number, name in enumerate(sites)}
     peers = {pin: name for name, pin in {**sites, _VALIDATOR: validator}.items() if pin}
     return listen(
         "the dealer",

@@ -6,13 +6,15 @@ validator  -> site        the noise's deviation, the count's relative error, and
                           noised direction's length at each scored checkpoint
 then, under `noise` and `public`:
 validator  -> site        the direction
+or for TKNN-Shapley, which is always `public`:
+validator  -> site        validation records
 or under `mpc`:
 validator  -> site        the direction's scale, and the direction under a mask
 both                      one secure product for each block of the site's declared rows
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,27 +25,17 @@ from fedassay.arrays import Array, Arrays
 from fedassay.errors import ProtocolError, RefusedError
 from fedassay.nodes.node import Node
 from fedassay.nodes.operands import Operands
-from fedassay.nodes.workers import BLOCK_NUMBERS, block_sizes, cut
+from fedassay.nodes.workers import BLOCK_NUMBERS, block_sizes
 from fedassay.secure import products
 from fedassay.secure.channel import Channel, Endpoint, dial
 from fedassay.secure.masks import GREETING, SITE, VALIDATOR
-from fedassay.sizing import direction_shape, parameter_count
+from fedassay.sizing import direction_shape, parameter_count, point_count
 from fedassay.study import Study
-from fedassay.valuation.methods import Features, Scores, by_stretch
-from fedassay.valuation.sketch import VARIANCE_FACTOR
+from fedassay.valuation.methods import Scores
 
 _VERSION = 1
 _GREETING_BYTES = 33
 _LARGEST_UNKNOWN = 1 << 29
-
-
-@dataclass(frozen=True)
-class Valued:
-    """A site's scores, by their columns in `values.csv`."""
-
-    columns: Arrays
-    finite: Array
-    count_error: float
 
 
 def direction_norms(released: Arrays) -> Array:
@@ -72,13 +64,16 @@ def serve_site(validator: Node, channel: Channel) -> None:
         raise
     channel.send(np.array(True))
     channel.send(np.array([released["sd"], released["count_error"], *direction_norms(released)]))
+    if validator.study.valuation.by_neighbours:
+        channel.send(validator.directing.repeat("points", greeting[1:])["points"])
+        return
     if validator.study.validation.protection != "mpc":
         channel.send(released["mean"])
         return
     operands = Operands.of(validator.scorer)
     matrices, scale = operands.encode_direction(released["mean"])
     channel.send(np.array([scale]))
-    with _session(validator, channel, VALIDATOR, site=channel.peer) as session:
+    with secure_session(validator, channel, VALIDATOR, site=channel.peer) as session:
         direction = session.direction(operands.terms, matrices)
         for rows in _secure_blocks(validator, operands, site=channel.peer):
             session.products(operands.terms, direction, rows, None)
@@ -97,57 +92,47 @@ def greet(site: Node, name: str, validator: Endpoint) -> None:
                 raise RefusedError(f"This site found that {peer.name} is serving another study.")
 
 
-def request_values(
-    site: Node, name: str, validator: Endpoint, centres: Array, present: Array, trajectory: bytes
-) -> Valued:
-    """The site's side. `centres` and `present` are by round. `trajectory` is the run's hash."""
-    records, centres = site.records, by_stretch(site.study, centres, present)
+@dataclass(frozen=True)
+class Consultation:
+    """The site's side, once the validator has told it about the direction. One question follows."""
+
+    site: Node
+    channel: Channel
+    sd: float
+    count_error: float
+    norms: Array
+
+    def direction(self) -> Array:
+        return received(self.channel, direction_shape(self.site.study))
+
+    def points(self) -> Array:
+        return received(self.channel, (point_count(self.site.study), self.site.study.inputs + 1))
+
+    def securely(self, score: Callable[..., Scores]) -> Iterator[Scores]:
+        """`score` is that of the site's `Features`."""
+        site, name = self.site, list(self.site.study.sites)[self.site.number]
+        operands, (scale,) = Operands.of(site.scorer), received(self.channel, (1,))
+        blocks = site.blocks(_secure_blocks(site, operands, site=name))
+        with secure_session(site, self.channel, SITE, site=name) as session:
+            direction = session.direction(operands.terms, None)
+            work = partial(score, combine=operands.encode_block)
+            for part in site.workers(work, blocks):
+                block, units = part.products
+                opened = session.products(operands.terms, direction, len(units), block)
+                yield replace(part, products=opened * units * scale)
+
+
+@contextmanager
+def consult(site: Node, validator: Endpoint, trajectory: bytes) -> Iterator[Consultation]:
+    """`trajectory` is the hash of the run that the site was shown."""
     with dial(validator, site.identity, patience=site.study.federation.frame_timeout) as channel:
         channel.send(np.frombuffer(bytes([_VERSION]) + trajectory, np.uint8))
         if not channel.receive(np.uint8, ()):
             raise RefusedError(
                 "The validator holds no direction for the trajectory that this site was shown."
             )
-        sd, count_error, *norms = _numbers(channel, (2 + len(centres),))
-        features = Features(site.scorer, centres, present, np.array(norms))
-        if site.study.validation.protection == "mpc":
-            parts = list(_score_securely(site, name, channel, features))
-        else:
-            work = partial(features.against, _numbers(channel, direction_shape(site.study)))
-            sizes = block_sizes(site.party.records, site.scorer.footprint(), fixed=site.parameters)
-            parts = list(site.workers(work, cut(records.inputs, records.labels, sizes)))
-    scores = Scores.join(parts, keep=len(records.labels))
-    columns = {
-        "value": scores.products,
-        # The direction's noise acts along the record's features, and the count's scales the value.
-        "value_sd": np.hypot(sd * scores.feature_norms, count_error * scores.products),
-        "suspicion": scores.suspicion,
-    }
-    if width := site.study.valuation.sketch:
-        columns["sketch_sd"] = scores.reach * math.sqrt(VARIANCE_FACTOR / width)
-    if records.shares is not None:  # A record had only its share of its patient's weight.
-        columns = {
-            name: x * (1 if name == "suspicion" else records.shares) for name, x in columns.items()
-        }
-    if site.study.label.weights:  # A label is no less suspect for being in a common class.
-        power = 1 if site.study.valuation.suspicion == "loss" else 2
-        columns["suspicion"] /= np.array(site.study.label.class_weights)[records.labels] ** power
-    return Valued(columns, scores.finite & np.isfinite(columns["value_sd"]), float(count_error))
-
-
-def _score_securely(
-    site: Node, name: str, channel: Channel, features: Features
-) -> Iterator[Scores]:
-    operands, (scale,) = Operands.of(site.scorer), _numbers(channel, (1,))
-    blocks = cut(
-        site.records.inputs, site.records.labels, _secure_blocks(site, operands, site=name)
-    )
-    with _session(site, channel, SITE, site=name) as session:
-        direction = session.direction(operands.terms, None)
-        for part in site.workers(partial(features.score, combine=operands.encode_block), blocks):
-            block, units = part.products
-            opened = session.products(operands.terms, direction, len(units), block)
-            yield replace(part, products=opened * units * scale)
+        told = received(channel, (2 + direction_shape(site.study)[0],))
+        yield Consultation(site, channel, float(told[0]), float(told[1]), told[2:])
 
 
 def _secure_blocks(node: Node, operands: Operands, *, site: str) -> list[int]:
@@ -164,7 +149,9 @@ def largest_operand(study: Study) -> int:
 
 
 @contextmanager
-def _session(node: Node, peer: Channel, rank: int, *, site: str) -> Iterator[products.Session]:
+def secure_session(
+    node: Node, peer: Channel, rank: int, *, site: str
+) -> Iterator[products.Session]:
     if site not in node.dealers:
         raise RefusedError("Protection `mpc` needs a dealer, and none is configured.")
     number = list(node.study.sites).index(site)
@@ -177,7 +164,7 @@ def _session(node: Node, peer: Channel, rank: int, *, site: str) -> Iterator[pro
         yield session
 
 
-def _numbers(validator: Channel, shape: tuple[int, ...]) -> Array:
-    if not np.isfinite(array := validator.receive(np.float64, shape)).all():
-        raise ProtocolError("The validator sent a number that is not finite.")
+def received(peer: Channel, shape: tuple[int, ...]) -> Array:
+    if not np.isfinite(array := peer.receive(np.float64, shape)).all():
+        raise ProtocolError(f"{peer.peer.capitalize()} sent a number that is not finite.")
     return array

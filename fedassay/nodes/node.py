@@ -2,29 +2,38 @@
 
 import datetime
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
 from torch import nn
 
+from fedassay.arrays import Array
 from fedassay.data.cohorts import cohorts
+from fedassay.data.public_table import load_public_table, readers
 from fedassay.data.records import FINGERPRINT, Records, load_records, remember_records
 from fedassay.data.tables import return_memory
 from fedassay.files import write_study
 from fedassay.nodes.statements import Roster
-from fedassay.nodes.workers import Workers
+from fedassay.nodes.workers import Block, Workers, cut
 from fedassay.sections import Party
 from fedassay.secure.channel import Endpoint
 from fedassay.secure.gate import Gate
 from fedassay.secure.identity import Identity
 from fedassay.secure.ledger import Budget, Ledger, Plan
+from fedassay.secure.randomness import stream
+from fedassay.secure.seating import EMPTY, seat
 from fedassay.sizing import parameter_count
 from fedassay.study import Study
 from fedassay.valuation.methods import Scorer
 from fedassay.valuation.models import build_model
+
+if TYPE_CHECKING:
+    from fedassay.nodes.dpsgd import Clipping
 
 _log = logging.getLogger(__name__)
 
@@ -72,6 +81,27 @@ class Node:
         return records
 
     @cached_property
+    def public_table(self) -> Records | None:
+        wanted = list(self.study.parties)[self.number] in readers(self.study)
+        return load_public_table(self.study) if wanted else None
+
+    @cached_property
+    def seats(self) -> Array:
+        """Each declared seat's record. Rounding depends on the seat: see `secure/seating.py`."""
+        everyone = np.arange(len(self.records.labels))
+        return seat(everyone, self.party.records, stream(self.seed, self.title, "seats"))
+
+    def blocks(self, sizes: Sequence[int], *, shares: bool = False) -> Iterator[Block]:
+        records = self.records
+        weights = records.shares if shares else None
+        return cut(records.inputs, records.labels, sizes, self.seats, weights)
+
+    def unseated(self, parts: Iterable[Array]) -> Array:
+        """From the blocks' entries by seat to one for each record, in the file's order."""
+        order = self.seats.argsort()[np.count_nonzero(self.seats == EMPTY) :]
+        return np.asarray(np.concatenate(list(parts))[order])
+
+    @cached_property
     def model(self) -> nn.Module:
         return build_model(self.study)
 
@@ -82,6 +112,12 @@ class Node:
     @property
     def scorer(self) -> Scorer:
         return Scorer(self.study, self.party.device or self.study.device)
+
+    @cached_property
+    def clipping(self) -> "tuple[Clipping, int]":
+        from fedassay.nodes.dpsgd import faster_clipping  # Only a process that trains loads Opacus.
+
+        return faster_clipping(self.scorer)
 
     @cached_property
     def gate(self) -> Gate:
@@ -99,10 +135,12 @@ class Node:
 
     def join(self) -> None:
         """Check the data and the budget, and reserve nothing: the run may yet fail to start."""
-        records, ledger = self.records, self.gate.ledger
+        records, ledger, _ = self.records, self.gate.ledger, self.public_table
         if not (self.folder / FINGERPRINT).exists():
             if ledger.charged(self.run):
-                self.note("This run began in another folder, so its data cannot be compared.")
+                self.note(
+                    "This run began in another folder. Its answers stand even if data changed."
+                )
             write_study(self.folder, self.study)
             remember_records(self.folder, records)
         ledger.require_room(self.run, Budget(*self.study.cost(self.number)), self.lifetime)
@@ -121,7 +159,7 @@ class Node:
 
         A log that cannot be written stops nothing, or stopping would show that there was a note.
         """
-        if self.study.coordinator:  # Deployed, so the terminal is this party's own too.
+        if self.study.validator.address:  # Deployed, so the terminal is this party's own too.
             _log.warning("%s", text.strip())
         now = datetime.datetime.now(datetime.UTC)
         with suppress(OSError), (self.folder / "node.log").open("ab") as log:

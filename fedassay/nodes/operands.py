@@ -8,6 +8,7 @@ import torch
 from fedassay.arrays import Array
 from fedassay.secure import fixed_point
 from fedassay.secure.terms import Factors, Term
+from fedassay.sizing import direction_shape
 from fedassay.valuation.methods import Scorer
 from fedassay.valuation.pieces import Piece, RecordGradients, Written
 
@@ -21,8 +22,8 @@ class Operands:
 
     @classmethod
     def of(cls, scorer: Scorer) -> "Operands":
-        pieces = scorer.sketched(scorer.blank(), 0).pieces
-        return cls.like(pieces, checkpoints=len(scorer.study.stretches))
+        pieces = scorer.blank_features().pieces
+        return cls.like(pieces, checkpoints=direction_shape(scorer.study)[0])
 
     @classmethod
     def like(cls, pieces: list[Piece], *, checkpoints: int) -> "Operands":

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedassay.arrays import Array, Arrays, require_layout
+from fedassay.arrays import Array, Arrays, digest, require_layout
 from fedassay.errors import AlteredError, ProtocolError
 from fedassay.nodes.statements import Roster
+from fedassay.secure.accounting import Cost
 from fedassay.secure.identity import SIGNATURE_BYTES
 from fedassay.secure.seating import seats_for_sample
 from fedassay.sizing import parameter_count
@@ -17,8 +18,33 @@ from fedassay.valuation.trajectory import Trajectory, site_weights
 _NOISE_DEVIATIONS = 10  # A Gaussian vector's norm passes sqrt(size) + 10 once in 10^21 draws.
 
 
-def train_request(number: int, checkpoint: Array) -> Arrays:
-    return {"round": np.array(number), "checkpoint": checkpoint}
+@dataclass(frozen=True)
+class Solos:
+    """Each site's solo model less the common start, and its signature, or zeros if absent."""
+
+    updates: Array
+    signatures: Array
+
+    @property
+    def present(self) -> Array:
+        return np.asarray(self.signatures.any(axis=1))
+
+    @classmethod
+    def among(cls, arrays: Arrays) -> "Solos | None":
+        return cls(arrays["solos"], arrays["solo_signatures"]) if "solos" in arrays else None
+
+    def as_arrays(self) -> Arrays:
+        return {"solos": self.updates, "solo_signatures": self.signatures}
+
+
+def solo_hash(update: Array) -> Array:
+    return np.frombuffer(digest(update), np.uint8)
+
+
+def train_request(number: int, checkpoint: Array, solos: Solos | None = None) -> Arrays:
+    """Every site signs each solo model's hash with its update, so none can change after round 1."""
+    fixed = {"solos": np.array([solo_hash(each) for each in solos.updates])} if solos else {}
+    return {"round": np.array(number), "checkpoint": checkpoint, **fixed}
 
 
 @dataclass(frozen=True)
@@ -27,22 +53,27 @@ class SignedRun:
 
     trajectory: Trajectory
     signatures: Array
+    solos: Solos | None = None
 
     @classmethod
     def from_request(cls, study: Study, request: Arrays) -> "SignedRun":
         size, grid = parameter_count(study), (study.training.rounds, len(study.sites))
-        layout = {
+        layout: dict[str, tuple[type, tuple[int, ...]]] = {
             "start": (np.float32, (size,)),
             "updates": (np.float32, (*grid, size)),
             "signatures": (np.uint8, (*grid, SIGNATURE_BYTES)),
         }
+        if study.trains_solo:
+            layout["solos"] = np.float32, (grid[1], size)
+            layout["solo_signatures"] = np.uint8, (grid[1], SIGNATURE_BYTES)
         require_layout(request, layout, "The coordinator")
         trajectory = Trajectory.replay(request["start"], request["updates"], site_weights(study))
-        return cls(trajectory, request["signatures"])
+        return cls(trajectory, request["signatures"], Solos.among(request))
 
     def as_request(self) -> Arrays:
         start, updates = self.trajectory.checkpoints[0], self.trajectory.updates
-        return {"start": start, "updates": updates, "signatures": self.signatures}
+        solos = self.solos.as_arrays() if self.solos else {}
+        return {"start": start, "updates": updates, "signatures": self.signatures, **solos}
 
     @property
     def present(self) -> Array:
@@ -52,13 +83,15 @@ class SignedRun:
     def check(self, study: Study, roster: Roster) -> None:
         """Each round had its quorum, and each site signed its update for that very checkpoint."""
         roster = replace(roster, study=study.original.digest())
+        if study.trains_solo:
+            self._check_solos(roster)
         for number, present in enumerate(self.present):
             updates = self.trajectory.updates[number]
             if present.sum() < study.quorum:
                 raise AlteredError(f"Round {number + 1} has fewer sites than the study requires.")
             if updates[~present].any():
                 raise AlteredError(f"Round {number + 1} has an update that no site signed.")
-            request = train_request(number, self.trajectory.checkpoints[number])
+            request = train_request(number, self.trajectory.checkpoints[number], self.solos)
             for site in np.flatnonzero(present).tolist():
                 roster.require_signed(
                     site,
@@ -67,14 +100,23 @@ class SignedRun:
                     f"The update in round {number + 1}, from that round's checkpoint,",
                 )
 
+    def _check_solos(self, roster: Roster) -> None:
+        if self.solos is None or self.solos.updates[~self.solos.present].any():
+            raise AlteredError("The run lacks its solo models, or has one that no site signed.")
+        if self.present[:, ~self.solos.present].any():
+            raise AlteredError("A site trained, and its solo model is missing.")
+        for site in np.flatnonzero(self.solos.present).tolist():
+            statement = roster.reply(site, "solo", {}, {"update": self.solos.updates[site]})
+            roster.require_signed(
+                site, statement, self.solos.signatures[site].tobytes(), "A solo model"
+            )
 
-def require_possible(
-    study: Study, site: str, noise_multiplier: float, checkpoint: Array, update: Array
-) -> None:
+
+def require_possible(study: Study, site: str, cost: Cost, checkpoint: Array, update: Array) -> None:
     """Reject an update longer than full batches of aligned gradients and the noise could make."""
     training, declared = study.training, study.sites[site].units
-    steps, rate = training.local_steps, training.sample_rate
-    noise = noise_multiplier * math.sqrt(steps) * (math.sqrt(len(update)) + _NOISE_DEVIATIONS)
+    steps, rate = cost.steps, cost.sample_rate
+    noise = cost.noise_multiplier * math.sqrt(steps) * (math.sqrt(len(update)) + _NOISE_DEVIATIONS)
     clips = steps * seats_for_sample(declared, rate) + noise
     bound = training.learning_rate / (rate * declared) * training.clip * clips
     bound += (1e-4 + steps * 2.0**-23) * bound + steps * 2.0**-23 * _norm(checkpoint)  # Rounding.

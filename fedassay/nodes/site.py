@@ -1,18 +1,30 @@
 """A site: trains on its records under DP-SGD, then learns what each was worth."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedassay.arrays import Array, Arrays, digest, require_layout
+from fedassay.arrays import Array, Arrays, Layout, digest, require_layout
 from fedassay.errors import RefusedError
 from fedassay.files import read_json, write_json
-from fedassay.nodes.exchange import greet, request_values
+from fedassay.nodes.counting import noised_counts
+from fedassay.nodes.exchange import consult, greet
 from fedassay.nodes.node import Node
 from fedassay.nodes.releases import site_plan
+from fedassay.nodes.scoring import Scoring
+from fedassay.nodes.signed_run import solo_hash
 from fedassay.nodes.site_files import SiteFiles
 from fedassay.secure.channel import Endpoint
 from fedassay.secure.mechanisms import Noise
+from fedassay.sizing import point_count
+from fedassay.valuation.methods import Features, by_stretch
+from fedassay.valuation.neighbours import Neighbourhoods
+from fedassay.valuation.site_games import solo_start
+
+if TYPE_CHECKING:
+    from fedassay.nodes.dpsgd import Round
 
 
 @dataclass(frozen=True)
@@ -29,67 +41,127 @@ class Site:
         if self.node.study.coordinator:  # A wrong address must show before anyone has paid.
             greet(self.node, self.name, self.validator)
 
-    def train(self, request: Arrays) -> Arrays:
-        from fedassay.nodes.dpsgd import train_round  # Only a process that trains loads Opacus.
-
-        node = self.node
-        layout = {"round": (np.int64, ()), "checkpoint": (np.float32, (node.parameters,))}
-        require_layout(request, layout, "The coordinator")
-        number, checkpoint = int(request["round"]), request["checkpoint"]
-        if node.study.earlier:
-            raise RefusedError("This study values an earlier run, and allows no training.")
+    def solo(self) -> Arrays:
+        """Train a model on the site's records alone, before it has seen anything of the others'."""
+        node, study = self.node, self.node.study
+        if study.earlier or not study.trains_solo:
+            raise RefusedError("This study has no solo models trained.")
         node.reserve(site_plan)
 
         def compute(noise: Noise) -> Arrays:
-            done = train_round(
-                node.scorer,
-                checkpoint,
-                node.records.inputs,
-                node.records.labels,
-                declared=node.party.units,
-                patients=node.records.patients,
-                rows=node.party.records,
-                noise=noise,
-            )
-            if done.zeroed:
-                node.note(
-                    f"Round {number + 1}: {done.zeroed} non-finite gradients counted as zero."
+            # The mean of the second half of the path has far less noise than its end.
+            start, steps = solo_start(study), noise.cost.steps
+            done = self._steps("The solo model", start, noise, settling=steps // 2)
+            return {"update": done.centre - start if steps > 2 else done.update}
+
+        return node.gate.release("solo", b"", compute)
+
+    def train(self, request: Arrays) -> Arrays:
+        node = self.node
+        layout = {"round": (np.int64, ()), "checkpoint": (np.float32, (node.parameters,))}
+        solos: Layout = (
+            {"solos": (np.uint8, (len(node.study.sites), 32))} if node.study.trains_solo else {}
+        )
+        require_layout(request, {**layout, **solos}, "The coordinator")
+        number, checkpoint = int(request["round"]), request["checkpoint"]
+        if node.study.earlier:
+            raise RefusedError("This study values an earlier run, and allows no training.")
+        if solos:
+            own = node.gate.ledger.answer(node.run, "solo", 0, b"")
+            if not (
+                own and np.array_equal(request["solos"][node.number], solo_hash(own["update"]))
+            ):
+                raise RefusedError(
+                    "The run lacks this site's solo model, so it would train unpaid."
                 )
+        node.reserve(site_plan)
+
+        def compute(noise: Noise) -> Arrays:
+            done = self._steps(f"Round {number + 1}", checkpoint, noise)
             # The charge covers every step, so it covers the centre too, though that is not sent.
             return {"update": done.update, "centre": done.centre}
 
         answer = node.gate.release("update", digest(checkpoint), compute, number=number)
         return {"update": answer["update"]}
 
+    def _steps(self, what: str, start: Array, noise: Noise, settling: int = 0) -> "Round":
+        from fedassay.nodes.dpsgd import train_round  # Only a process that trains loads Opacus.
+
+        node = self.node
+        done = train_round(
+            node.scorer,
+            start,
+            node.records.inputs,
+            node.records.labels,
+            declared=node.party.units,
+            patients=node.records.patients,
+            rows=node.party.records,
+            noise=noise,
+            clipping=node.clipping,
+            settling=settling,
+        )
+        if done.zeroed:
+            node.note(f"{what}: {done.zeroed} non-finite gradients counted as zero.")
+        return done
+
+    def count(self, request: Arrays) -> Arrays:
+        """Release how many of the site's patients are near each public validation record."""
+        node = self.node
+        if not node.study.valuation.by_neighbours:
+            raise RefusedError("This study's method counts no neighbours.")
+        features, trajectory = self.shown(request)
+        with consult(node, self.validator, trajectory) as answer:
+            points = Neighbourhoods.of(node.scorer, features.final, answer.points())
+        node.reserve(site_plan)
+        return node.gate.release("neighbours", trajectory, partial(noised_counts, node, points))
+
     def score(self, request: Arrays) -> Arrays:
         """Value every record and write the results to the site's folder. Nothing is returned."""
-        node = self.node
-        rounds, sites = node.study.training.rounds, len(node.study.sites)
-        layout = {
-            "checkpoints": (np.float32, (rounds + 1, node.parameters)),
-            "present": (np.bool_, (rounds, sites)),
+        node, study = self.node, self.node.study
+        counts: Layout = {
+            "totals": (np.float64, (point_count(study), 2)),
+            "counted": (np.bool_, (len(study.sites),)),
         }
-        require_layout(request, layout, "The coordinator")
-        node.join()
-        checkpoints, present = request["checkpoints"], request["present"][:, node.number]
-        centres = np.stack([self._centre(n, checkpoints[n], present[n]) for n in range(rounds)])
-        trajectory = digest(checkpoints, request["present"])
+        features, trajectory = self.shown(request, counts if study.valuation.by_neighbours else {})
         summary = node.folder / "summary.json"
         if summary.exists() and read_json(summary)["trajectory"] == trajectory.hex():
             return {}
-        valued = request_values(node, self.name, self.validator, centres, present, trajectory)
-        SiteFiles(node, valued).write(checkpoints[-1])
+        scoring = Scoring(node, features)
+        if study.valuation.by_neighbours:
+            valued = scoring.by_neighbours(
+                self.validator, trajectory, *map(request.__getitem__, counts)
+            )
+        else:
+            valued = scoring.by_direction(self.validator, trajectory)
+        SiteFiles(node, valued).write(features.final)
         write_json(
             summary,
             {
                 "site": self.name,
                 "trajectory": trajectory.hex(),
                 "count_error": valued.count_error,
-                "absent": (np.flatnonzero(~present) + 1).tolist(),
+                "absent": (np.flatnonzero(~features.present) + 1).tolist(),
+                "cautions": valued.cautions,
                 **node.facts(),
             },
         )
         return {}
+
+    def shown(self, request: Arrays, more: Layout | None = None) -> tuple[Features, bytes]:
+        """The site's part in the run that the coordinator shows it, and that run's hash."""
+        node = self.node
+        rounds, sites = node.study.training.rounds, len(node.study.sites)
+        layout = {
+            "checkpoints": (np.float32, (rounds + 1, node.parameters)),
+            "present": (np.bool_, (rounds, sites)),
+        }
+        require_layout(request, {**layout, **(more or {})}, "The coordinator")
+        node.join()
+        checkpoints, present = request["checkpoints"], request["present"][:, node.number]
+        centres = np.stack([self._centre(n, checkpoints[n], present[n]) for n in range(rounds)])
+        centres = by_stretch(node.study, centres, present)
+        features = Features(node.scorer, centres, checkpoints[-1], present)
+        return features, digest(checkpoints, request["present"])
 
     def _centre(self, number: int, checkpoint: Array, present: bool) -> Array:
         """The ledger refuses any checkpoint but the one that the site was given in that round."""

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,14 +10,16 @@ from PIL import Image
 
 from fedassay.arrays import Array, Arrays
 from fedassay.data.encoding import as_picture, as_target
+from fedassay.data.public_cohorts import cohort_codes
 from fedassay.data.records import Patients
 from fedassay.files import write_csv, write_json
-from fedassay.nodes.exchange import Valued
 from fedassay.nodes.node import Node
+from fedassay.nodes.publishing.rows import Rows
+from fedassay.nodes.scoring import Valued
+from fedassay.sizing import SUSPECTS
 from fedassay.valuation.metrics import probabilities
 from fedassay.valuation.models import outputs
 
-SUSPECTS = 20
 _THUMBNAIL = 96
 _COHORT = ("column", "cohort", "records", "value", "value_sd", "excess")
 
@@ -33,16 +36,27 @@ class SiteFiles:
             for name, column in self.valued.columns.items()
         }
         self._values(columns)
+        self._publishable(columns["value"])
         self._patients(columns)
         self._cohorts(columns)
         self._labels(columns, outputs(self.node.model, checkpoint, self.node.records.inputs))
 
     def _values(self, columns: Arrays) -> None:
-        notes = self._by_row(np.where(self.valued.finite, "", "gradient not finite"), "no label")
+        notes = self._by_row(np.where(self.valued.finite, "", self.valued.note), "no label")
         by_row = {name: self._by_row(column) for name, column in columns.items()}
         fixed = {name: by_row.pop(name) for name in ("value", "value_sd", "suspicion")}
         ids = self.node.records.ids
         write_csv(self.node.folder / "values.csv", {"id": ids, **fixed, "note": notes, **by_row})
+
+    def _publishable(self, values: Array) -> None:
+        records = self.node.records
+        Rows(
+            list(itertools.compress(records.ids, records.labelled))
+            * bool(self.node.study.table.id),
+            np.nan_to_num(values, posinf=0, neginf=0),
+            records.patient_codes,
+            cohort_codes(self.node.study, records.inputs, records.labels),
+        ).save(self.node.folder)
 
     def _patients(self, columns: Arrays) -> None:
         """A patient's records share one draw of the noise, so their deviations at most add up."""

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from fedassay.arrays import Array, Arrays, digest
+from fedassay.arrays import Arrays, digest
 from fedassay.data.encoding import as_target
 from fedassay.errors import AlteredError, RefusedError
 from fedassay.files import write_json
@@ -16,18 +16,13 @@ from fedassay.nodes.exchange import direction_norms
 from fedassay.nodes.node import Node
 from fedassay.nodes.releases import validator_plan
 from fedassay.nodes.signed_run import SignedRun
+from fedassay.nodes.site_game import site_game
 from fedassay.nodes.workers import Output, block_sizes, cut
-from fedassay.secure.mechanisms import Noise, noised_count, noised_quantile
-from fedassay.secure.randomness import stream
-from fedassay.secure.seating import EMPTY, seat
+from fedassay.secure.mechanisms import Noise, noised_clip, noised_count
+from fedassay.sizing import point_count
 from fedassay.valuation import metrics
 from fedassay.valuation.models import outputs
 from fedassay.valuation.trajectory import Trajectory
-
-# A private quantile far in the tail is erratic, so each clip is a multiple of a lower one. At
-# the quantile itself, clipping moved values by more than the noise that their error bars show.
-CLIP_QUANTILE = 0.85
-CLIP_MULTIPLE = 1.5
 
 
 @dataclass(frozen=True)
@@ -52,19 +47,25 @@ class Validator:
             self.node.join()
         else:
             self.node.reserve(validator_plan)
-        releases = _Releases(self.node, run.trajectory, run.present)
+        releases = Releases(self.node, run)
         direction, site_values = releases.direction(), releases.site_values()
+        if study.valuation.by_neighbours:
+            releases.points()
+        if study.valuation.at_end:
+            length = releases.length()
+        else:
+            rounds = [len(stretch) for stretch in study.stretches]
+            length = math.sqrt(direction_norms(direction) ** 2 @ rounds)
         if not (self.node.folder / "metrics.json").exists():
             self._write_metrics(releases)
-        lengths = [len(rounds) for rounds in study.stretches]
         return {
             "site_values": site_values["mean"],
             "sd": site_values["sd"],
             "count_error": site_values["count_error"],
-            "direction_norm": np.array(math.sqrt(direction_norms(direction) ** 2 @ lengths)),
+            "direction_norm": np.array(length),
         }
 
-    def _write_metrics(self, releases: "_Releases") -> None:
+    def _write_metrics(self, releases: "Releases") -> None:
         """Exact figures for the validator's own folder."""
         node, records = self.node, self.node.records
         label, losses = node.study.label, []
@@ -95,21 +96,46 @@ class Validator:
 
 
 @dataclass(frozen=True)
-class _Releases:
-    """The five releases for one trajectory.
+class Releases:
+    """The releases for one trajectory.
 
     Records are read only from inside a release, so a request that the gate refuses or answers
     from the ledger touches none.
     """
 
     node: Node
-    trajectory: Trajectory
-    present: Array
+    run: SignedRun
+
+    @property
+    def trajectory(self) -> Trajectory:
+        return self.run.trajectory
 
     def direction(self) -> Arrays:
-        # Sites ask for the direction by the checkpoints, since they don't see the updates.
-        request = digest(self.trajectory.checkpoints, self.present)
-        return self._mean("direction", request, "direction_clip")
+        return self._mean("direction", self._as_sites_see_it, "direction_clip")
+
+    def length(self) -> float:
+        """The length of the mean gradient over all rounds, which scales a site's training noise."""
+        training, count = self.node.study.training, float(self.count["count"])
+        sensitivity = training.clip * math.sqrt(training.rounds)
+
+        def compute(noise: Noise) -> Arrays:
+            blocks = self._over_records(self.contributions.by_round, shares=True)
+            noised = noise.add(float(np.linalg.norm(sum(blocks))), sensitivity=sensitivity)
+            return {"length": np.array(max(float(noised), noise.sd(sensitivity)) / count)}
+
+        return float(self.node.directing.release("length", self._request, compute)["length"])
+
+    def points(self) -> Arrays:
+        """Records spread evenly through a public validation set, each followed by its label."""
+
+        def compute(_: Noise) -> Arrays:
+            records, wanted = self.node.records, point_count(self.node.study)
+            taken = min(wanted, len(records.labels))
+            rows = np.arange(taken) * len(records.labels) // taken
+            (block,) = cut(records.inputs[rows], records.labels[rows], [wanted])
+            return {"points": np.column_stack(block).astype(np.float64)}
+
+        return self.node.directing.release("points", self._as_sites_see_it, compute)
 
     def site_values(self) -> Arrays:
         return self._mean("site_values", self._request, "site_clip")
@@ -119,7 +145,7 @@ class _Releases:
 
         def compute(noise: Noise) -> Arrays:
             return {
-                "mean": noise.add(self._sums[name], sensitivity=sensitivity) / count["count"],
+                "mean": noise.add(self.sums[name], sensitivity=sensitivity) / count["count"],
                 "sd": np.array(noise.sd(sensitivity) / count["count"]),
                 "count_error": count["error"],
             }
@@ -141,14 +167,10 @@ class _Releases:
         def compute(name: str, noise: Noise) -> Arrays:
             if not noise.cost.noise_multiplier:  # Without noise, a clip would only add bias.
                 return {"clip": np.array(math.inf)}
-            quantile = noised_quantile(
-                self.norms[name],
-                noise,
-                quantile=CLIP_QUANTILE,
-                count=count,
-                shares=self.node.records.shares,
-            )
-            return {"clip": np.array(CLIP_MULTIPLE * quantile)}
+            shares = self.node.records.shares
+            return {
+                "clip": np.array(noised_clip(self.norms[name], noise, count=count, shares=shares))
+            }
 
         return {
             name: float(
@@ -160,21 +182,20 @@ class _Releases:
     @cached_property
     def norms(self) -> Arrays:
         """Exact, one entry per record, in the file's order."""
-        blocks = zip(*self._over_records(self._contributions.norms), strict=True)
-        order = self._seats.argsort()[np.count_nonzero(self._seats == EMPTY) :]
-        columns = (np.concatenate(column)[order] for column in blocks)
+        blocks = zip(*self._over_records(self.contributions.norms, shares=False), strict=True)
+        columns = map(self.node.unseated, blocks)
         return dict(zip(("direction_clip", "site_clip", "finite"), columns, strict=True))
 
     @cached_property
-    def _sums(self) -> Arrays:
+    def sums(self) -> Arrays:
         """Exact sums of the clipped vectors."""
         blocks = self._over_records(
             partial(
-                self._contributions.sums,
+                self.contributions.sums,
                 direction_clip=self.clips["direction_clip"],
                 site_clip=self.clips["site_clip"],
             ),
-            self.node.records.shares,
+            shares=True,
         )
         direction, site_values = next(blocks)
         for block_direction, block_values in blocks:
@@ -182,27 +203,25 @@ class _Releases:
         return {"direction": direction, "site_values": site_values}
 
     @cached_property
+    def _as_sites_see_it(self) -> bytes:
+        """Sites ask by the checkpoints, since they don't see the updates."""
+        return digest(self.trajectory.checkpoints, self.run.present)
+
+    @cached_property
     def _request(self) -> bytes:
-        return digest(self.trajectory.checkpoints, self.trajectory.updates, self.present)
+        solos = [self.run.solos.updates] if self.run.solos else []
+        return digest(
+            self.trajectory.checkpoints, self.trajectory.updates, self.run.present, *solos
+        )
 
     @cached_property
-    def _contributions(self) -> Contributions:
-        return Contributions.of(self.node.scorer, self.trajectory)
+    def contributions(self) -> Contributions:
+        return Contributions.of(self.node.scorer, self.trajectory, site_game(self.node, self.run))
 
-    @cached_property
-    def _seats(self) -> Array:
-        node, everyone = self.node, np.arange(len(self.node.records.labels))
-        return seat(everyone, node.party.records, stream(node.seed, node.title, "seats"))
-
-    def _over_records(
-        self, work: Callable[..., Output], shares: Array | None = None
-    ) -> Iterator[Output]:
-        node = self.node
+    def _over_records(self, work: Callable[..., Output], *, shares: bool) -> Iterator[Output]:
         sizes = block_sizes(
-            node.party.records,
-            self._contributions.numbers_per_row // 2,
+            self.node.party.records,
+            self.contributions.numbers_per_row // 2,
             fixed=self.trajectory.updates.size,
         )
-        return node.workers(
-            work, cut(node.records.inputs, node.records.labels, sizes, self._seats, shares)
-        )
+        return self.node.workers(work, self.node.blocks(sizes, shares=shares))

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedassay.data.cells import Spellings, is_missing, is_number
+from fedassay.data.public_table import load_public_table, readers
 from fedassay.data.records import Records, load_records
 from fedassay.data.tables import Table, distinct
 from fedassay.deployment.policy import admit, load_config
@@ -45,6 +46,10 @@ def check(study: Study, config: Path | None) -> Findings:
         with found.problems:
             require_fit_model(study)
             require_memory(study)
+            if study.quote:
+                from fedassay.nodes.quoting import model_file  # Loading torch takes seconds.
+
+                model_file(study)
     held = {}
     for title, party in parties.items():
         with found.problems:
@@ -54,6 +59,9 @@ def check(study: Study, config: Path | None) -> Findings:
             found.warnings += _doubts(study, title, records)
         with found.problems:
             require_hardware([party], study.device)
+    if (table := study.public_table) and (table.path or held.keys() & readers(study)):
+        with found.problems:
+            load_public_table(study)
     found.warnings += overlaps(study, held)
     if reasons := study.not_private_because(None):
         found.warnings.append(f"A run would not be private: {'; '.join(reasons)}.")

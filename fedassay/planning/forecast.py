@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from fedassay.nodes.operands import Operands
-from fedassay.nodes.releases import site_plan, validator_plan
+from fedassay.nodes.releases import round_cost, validator_plan
 from fedassay.planning.columns import bound
 from fedassay.secure.accounting import Cost, calibrate, epsilon
 from fedassay.secure.seating import seats_for_sample
@@ -40,7 +40,7 @@ class Expectation:
 def expectations(study: Study) -> list[Expectation]:
     training, size = study.training, 4 * parameter_count(study)
     sampled = training.sample_rate * math.sqrt(training.rounds * training.local_steps)
-    deviations = [site_plan(study)["update"].cost.noise_multiplier / sampled] * len(study.sites)
+    deviations = [round_cost(study).noise_multiplier / sampled] * len(study.sites)
     deviations.append(validator_plan(study)["direction"].cost.noise_multiplier)
     scoring = [
         8 * (math.prod(direction_shape(study)) + _words(study) * site.records)
@@ -69,6 +69,14 @@ def simulation_seconds(study: Study) -> float:
         * training.local_steps
         * sum(seats_for_sample(x.records, rate) for x in sites)
     )
+    passes *= 1 + study.trains_solo
+    if study.site_method == "retrain":
+        passes += (
+            2 ** (len(sites) - 1)
+            * training.rounds
+            * training.local_steps
+            * (rows + 400 * len(sites))
+        )
     passes += scored * rows + training.rounds * study.validator.records * (3 + len(sites) / 2)
     scorer = Scorer(study)
     weights = sum(each.numel() for each in build_model(study).parameters())

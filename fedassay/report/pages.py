@@ -13,9 +13,10 @@ from fedassay.federation.folders import Folders
 from fedassay.federation.results import read_table
 from fedassay.files import read_json, read_study, write_bytes
 from fedassay.report import plots, readings
+from fedassay.sizing import SUSPECTS
+from fedassay.study import Study
 
 _LISTED = 10
-_SUSPECTS = 20  # As many as a site keeps thumbnails for.
 _MOST_DROWNED = 2000
 
 _MOST_BROWSED = 50_000
@@ -41,9 +42,20 @@ def write_reports(folders: Folders) -> None:
     coordinator_page(folders.coordinator)
 
 
-def _write(folder: Path, template: str, facts: dict[str, Any], **content: object) -> None:
+def write_page(
+    folder: Path,
+    template: str,
+    facts: dict[str, Any],
+    study: Study | None = None,
+    /,
+    **content: object,
+) -> None:
     page = _templates.get_template(template).render(
-        study=read_study(folder), script=_SCRIPT, script_hash=_SCRIPT_HASH, facts=facts, **content
+        study=study or read_study(folder),
+        script=_SCRIPT,
+        script_hash=_SCRIPT_HASH,
+        facts=facts,
+        **content,
     )
     write_bytes(folder / "report.html", page.encode())
 
@@ -51,7 +63,7 @@ def _write(folder: Path, template: str, facts: dict[str, Any], **content: object
 def coordinator_page(folder: Path) -> None:
     summary = read_json(folder / "summary.json")
     sites = readings.site_readings(summary)
-    _write(
+    write_page(
         folder,
         "coordinator.html",
         summary,
@@ -61,7 +73,8 @@ def coordinator_page(folder: Path) -> None:
         drowned=[site.name for site in sites if site.verdict == readings.DROWNED],
         unsure=[site.name for site in sites if site.verdict == readings.WITHIN_TRAINING_NOISE],
         values_plot=plots.site_values(sites),
-        build_up_plot=plots.build_up(sites),
+        build_up_plot=plots.build_up(sites) if sites[0].by_round else None,
+        settled=read_json(path)["terms"] if (path := folder / "settlement.json").exists() else None,
         most_series=plots.MOST_SERIES,
     )
 
@@ -74,7 +87,7 @@ def validator_page(folder: Path) -> None:
         axes = f"Predicted chance of {list(label.classes)[1]}", "How often it happened"
     else:
         axes = "Chance given to the likeliest class", "How often it was right"
-    _write(
+    write_page(
         folder,
         "validator.html",
         metrics,
@@ -104,11 +117,12 @@ def site_page(folder: Path) -> None:
     suspects = scored[scored["label"] != scored["predicted"]]
     browsed = scored.loc[scored["value"].abs().nlargest(_MOST_BROWSED).index].sort_index()
     drowned = scored[lost]
-    _write(
+    write_page(
         folder,
         "site.html",
         summary,
         cautions=readings.validator_cautions(summary["count_error"])
+        + summary.get("cautions", [])
         + readings.absence("This site", summary["absent"], study.training.rounds),
         scored=len(scored),
         not_scored=table.loc[table["note"] != "", "note"].value_counts().to_dict(),
@@ -131,7 +145,7 @@ def site_page(folder: Path) -> None:
         else None,
         thumbnails=read_json(folder / "thumbnails.json")["png"] if study.image else {},
         disputed=len(suspects),
-        suspects=suspects.nlargest(_SUSPECTS, "suspicion").to_dict("records"),
+        suspects=suspects.nlargest(SUSPECTS, "suspicion").to_dict("records"),
         plot=plots.value_distribution(by_label, scored["margin"].median()) if by_label else None,
     )
 

@@ -16,14 +16,14 @@ from matplotlib.ticker import MaxNLocator
 from fedassay.arrays import Array
 from fedassay.report.readings import Z95, SiteReading
 
-_INK, _GREY = "#1d2733", "#98a2ad"
+INK, GREY = "#1d2733", "#98a2ad"
 _VERDICT_COLOURS = {"helped": "#1b6ca8", "hurt": "#c8501e"}
-_SERIES = ["#1b6ca8", "#e08e0b", "#1a936f", "#c8501e", "#9c5ba8", "#56b4e9", "#7a6a53", "#1d2733"]
-MOST_SERIES = len(_SERIES)
+SERIES = ["#1b6ca8", "#e08e0b", "#1a936f", "#c8501e", "#9c5ba8", "#56b4e9", "#7a6a53", "#1d2733"]
+MOST_SERIES = len(SERIES)
 
 
 @contextmanager
-def _axes(height: float, width: float = 8.6) -> Iterator[Axes]:
+def drawing(height: float, width: float = 8.6) -> Iterator[Axes]:
     style = {
         "svg.fonttype": "none",
         "svg.hashsalt": "fedassay",
@@ -33,7 +33,7 @@ def _axes(height: float, width: float = 8.6) -> Iterator[Axes]:
         "font.sans-serif": ["Arial", "Liberation Sans", "DejaVu Sans"],
         "axes.spines.top": False,
         "axes.spines.right": False,
-        "axes.edgecolor": _GREY,
+        "axes.edgecolor": GREY,
         "legend.frameon": False,
     }
     with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
@@ -41,7 +41,7 @@ def _axes(height: float, width: float = 8.6) -> Iterator[Axes]:
         yield Figure(figsize=(width, height), layout="constrained").subplots()
 
 
-def _address(axes: Axes) -> str:
+def address(axes: Axes) -> str:
     image = io.BytesIO()
     figure = axes.get_figure(root=True)
     assert figure is not None
@@ -49,30 +49,30 @@ def _address(axes: Axes) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
 
 
-def _legend(axes: Axes) -> None:
+def legend_beside(axes: Axes) -> None:
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def site_values(sites: Sequence[SiteReading]) -> str:
-    with _axes(0.8 + 0.34 * len(sites)) as axes:
+    with drawing(0.8 + 0.34 * len(sites)) as axes:
         for row, site in enumerate(sites):
             axes.barh(
                 row, site.value, height=0.62, color=_VERDICT_COLOURS.get(site.verdict, "#cfd5db")
             )
-            axes.errorbar(site.value, row, xerr=site.wide_margin, color=_INK, linewidth=0.7)
-            axes.errorbar(site.value, row, xerr=site.margin, color=_INK, linewidth=2, capsize=4)
-        axes.axvline(0, color=_GREY, linewidth=1)
+            axes.errorbar(site.value, row, xerr=site.wide_margin, color=INK, linewidth=0.7)
+            axes.errorbar(site.value, row, xerr=site.margin, color=INK, linewidth=2, capsize=4)
+        axes.axvline(0, color=GREY, linewidth=1)
         axes.set_yticks(range(len(sites)), [site.name for site in sites])
         axes.set_ylim(len(sites) - 0.5, -0.5)
         axes.set_xlabel("Drop in mean validation loss (positive is helpful)")
-        return _address(axes)
+        return address(axes)
 
 
 def build_up(sites: Sequence[SiteReading]) -> str:
     """The sites of largest absolute value, as many as there are colours."""
     largest = sorted(sites, key=lambda site: -abs(site.value))[:MOST_SERIES]
-    with _axes(3.2) as axes:
-        for site, colour in zip((s for s in sites if s in largest), _SERIES, strict=False):
+    with drawing(3.2) as axes:
+        for site, colour in zip((s for s in sites if s in largest), SERIES, strict=False):
             values, margins = np.array([0, *site.by_round]), Z95 * np.array([0, *site.by_round_sd])
             axes.plot(values, color=colour, label=site.name)
             axes.fill_between(
@@ -83,12 +83,12 @@ def build_up(sites: Sequence[SiteReading]) -> str:
                 alpha=0.16,
                 linewidth=0,
             )
-        axes.axhline(0, color=_GREY, linewidth=1)
+        axes.axhline(0, color=GREY, linewidth=1)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set(xlabel="Round", ylabel="Value so far")
         axes.margins(x=0)
-        _legend(axes)
-        return _address(axes)
+        legend_beside(axes)
+        return address(axes)
 
 
 def value_distribution(by_label: Mapping[str, Array], margin: float) -> str:
@@ -98,7 +98,7 @@ def value_distribution(by_label: Mapping[str, Array], margin: float) -> str:
         if len(by_label) <= MOST_SERIES
         else {"all labels": np.concatenate(list(by_label.values()))}
     )
-    with _axes(3.0) as axes:
+    with drawing(3.0) as axes:
         if margin:
             axes.axvspan(-margin, margin, color="#dfe3e8", label="typical noise (95%)")
         everything = np.concatenate([[0], *groups.values()])
@@ -108,44 +108,44 @@ def value_distribution(by_label: Mapping[str, Array], margin: float) -> str:
             bins=50,
             range=reach,
             stacked=True,
-            color=_SERIES[: len(groups)],
+            color=SERIES[: len(groups)],
             label=[f"label: {name}" for name in groups],
         )
-        axes.axvline(0, color=_GREY, linewidth=1)
+        axes.axvline(0, color=GREY, linewidth=1)
         axes.yaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
         axes.ticklabel_format(axis="x", scilimits=(-3, 3))
         axes.set(xlabel="Value (positive is helpful)", ylabel="Records")
-        _legend(axes)
-        return _address(axes)
+        legend_beside(axes)
+        return address(axes)
 
 
 def loss_curve(losses: Sequence[float | None]) -> str:
-    with _axes(2.8) as axes:
-        axes.plot(np.array(losses, dtype=float), color=_SERIES[0], marker="o", markersize=3)
+    with drawing(2.8) as axes:
+        axes.plot(np.array(losses, dtype=float), color=SERIES[0], marker="o", markersize=3)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set(xlabel="Round", ylabel="Mean validation loss")
-        return _address(axes)
+        return address(axes)
 
 
 def roc(curves: Mapping[str, Sequence[Sequence[float]]]) -> str:
     few = len(curves) <= MOST_SERIES
-    with _axes(3.9, width=4.3) as axes:
-        axes.plot([0, 1], [0, 1], color=_GREY, linestyle=":")
+    with drawing(3.9, width=4.3) as axes:
+        axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
         for (name, rates), colour in zip(
-            curves.items(), itertools.cycle(_SERIES[: MOST_SERIES if few else 1])
+            curves.items(), itertools.cycle(SERIES[: MOST_SERIES if few else 1])
         ):
             axes.plot(*rates, color=colour, alpha=1 if few else 0.5, label=f" {name[:24]}")
         axes.set(xlabel="False positive rate", ylabel="True positive rate")
         if few:
             axes.legend(loc="lower right")
-        return _address(axes)
+        return address(axes)
 
 
 def calibration(groups: Sequence[Sequence[float | None]], across: str, up: str) -> str:
     predicted, observed, errors = np.nan_to_num(np.array(groups, dtype=float))
     ends = [min(*predicted, *observed), max(*predicted, *observed)]
-    with _axes(3.9, width=4.3) as axes:
-        axes.plot(ends, ends, color=_GREY, linestyle=":")
-        axes.errorbar(predicted, observed, Z95 * errors, color=_SERIES[0], marker="o", markersize=4)
+    with drawing(3.9, width=4.3) as axes:
+        axes.plot(ends, ends, color=GREY, linestyle=":")
+        axes.errorbar(predicted, observed, Z95 * errors, color=SERIES[0], marker="o", markersize=4)
         axes.set(xlabel=across, ylabel=up)
-        return _address(axes)
+        return address(axes)

@@ -1,6 +1,7 @@
 """What the numbers support, in the words that the pages and the terminal share."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +20,11 @@ class SiteReading:
     records: int
     value: float
     value_sd: float
-    training_sd: float
     epsilon: float | None
-    by_round: list[float]
-    by_round_sd: list[float]
+    training_sd: float = 0.0
+    by_round: Sequence[float] = ()
+    by_round_sd: Sequence[float] = ()
+    alone: float | None = None
 
     @property
     def margin(self) -> float:
@@ -51,7 +53,8 @@ def site_readings(summary: dict[str, Any]) -> list[SiteReading]:
     """The sites of a coordinator's summary, most helpful first."""
     fields = list(SiteReading.__dataclass_fields__)[1:]
     sites = [
-        SiteReading(name, *(site[key] for key in fields)) for name, site in summary["sites"].items()
+        SiteReading(name, **{key: site[key] for key in fields if key in site})
+        for name, site in summary["sites"].items()
     ]
     return sorted(sites, key=lambda site: -site.value)
 
@@ -87,7 +90,9 @@ def cautions(summary: dict[str, Any]) -> list[str]:
     """Reasons not to act on the site values."""
     found = validator_cautions(summary["validator"]["count_error"])
     for name, site in summary["sites"].items():
-        found += absence(f"Site {name}", site["absent"], len(site["by_round"]))
+        found += absence(
+            f"Site {name}", site["absent"], summary.get("rounds") or len(site["by_round"])
+        )
     value, margin = total(summary)
     if value <= margin:
         found.append(
@@ -101,8 +106,8 @@ def number(value: float | None, *, signed: bool = False) -> str:
     """Three significant digits."""
     if value is None or math.isnan(value):
         return "n/a"
-    if value == 0:
-        return "0"
+    if value == 0 or math.isinf(value):
+        return f"{value + 0:g}"
     value = float(f"{value:.3g}")
     sign = "+" if signed else ""
     if not 1e-4 <= abs(value) < 1e6:

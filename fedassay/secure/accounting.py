@@ -47,13 +47,23 @@ def epsilon(costs: Iterable[Cost], delta: float) -> float:
 
 
 @functools.cache
-def calibrate(target: float, delta: float, *, sample_rate: float = 1.0, steps: int = 1) -> float:
-    """The noise multiplier at which `steps` sums spend just under `target`; 0 for infinity."""
+def calibrate(
+    target: float,
+    delta: float,
+    *,
+    sample_rate: float = 1.0,
+    steps: int = 1,
+    beside: tuple[Cost, ...] = (),
+) -> float:
+    """The noise multiplier at which `steps` sums spend just under `target`; 0 for infinity.
+
+    The target also has to pay for the costs `beside`, which alone must stay well under it.
+    """
     if target == math.inf:
         return 0.0
 
     def excess(log_multiplier: float) -> float:
-        spent = _epsilon(((math.exp(log_multiplier), sample_rate, steps),), delta)
+        spent = epsilon([Cost(math.exp(log_multiplier), sample_rate, steps), *beside], delta)
         return spent - 0.998 * target
 
     low = high = 0.0

@@ -17,7 +17,8 @@ from typing import Any
 
 from fedassay.errors import AlteredError, FedassayError, InputError
 
-FORMAT = 1
+FORMAT, WITH_SELECTIONS = 1, 2
+"""A ledger moves to format 2 with its first selection, which a reader of format 1 cannot price."""
 GENESIS = bytes(32)
 _SCHEMA = (
     """CREATE TABLE entries (
@@ -76,6 +77,9 @@ class Chain:
             (*fields, answer, _link(previous, fields, answer)),
         )
 
+    def allow_selections(self) -> None:
+        self.database.execute(f"PRAGMA user_version = {WITH_SELECTIONS}")
+
     def entries(self, kind: str, run: str | None = None) -> list[Entry]:
         rows = self.database.execute(
             "SELECT time, run, name, number, content FROM entries "
@@ -127,9 +131,10 @@ def transaction(path: Path, *, write: bool = False, create: bool = False) -> Ite
             if create and not database.execute("SELECT 1 FROM sqlite_master").fetchone():
                 for statement in _SCHEMA:
                     database.execute(statement)
-            elif version != FORMAT:
+            elif version not in (FORMAT, WITH_SELECTIONS):
                 raise InputError(
-                    f"{path}: has ledger format {version}, and this fedassay reads format {FORMAT}."
+                    f"{path}: has ledger format {version}, and this fedassay reads formats "
+                    f"{FORMAT} and {WITH_SELECTIONS}."
                 )
             yield Chain(database, path)
             database.execute("COMMIT")

@@ -72,6 +72,16 @@ def encode_block(block: Sequence[Factors]) -> tuple[list[Factors], NDArray[np.fl
     return encoded, scales * 2.0**-_PRODUCT_BITS
 
 
+def encode_rows(rows: Array) -> tuple[Array, NDArray[np.float64]]:
+    """Either side of a dense product, each row scaled to length 1, and the lengths."""
+    lengths = np.maximum(np.sqrt(_finite(_squares(rows))), _SMALLEST_SCALE)
+    return _rounded(rows, 2.0**_DENSE_BITS / lengths[:, None]), lengths
+
+
+def decode_rows(products: Array, lengths: Array) -> NDArray[np.float64]:
+    return np.asarray(products * 2.0**-_PRODUCT_BITS * lengths)
+
+
 def _squares(rows: Array) -> NDArray[np.float64]:
     return np.asarray(np.einsum("...i,...i->...", rows, rows, dtype=np.float64))
 

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from fedassay.arrays import Arrays
 from fedassay.errors import RefusedError
-from fedassay.secure.ledger import Budget, Ledger, Plan, Reservation, plan_cost
+from fedassay.secure.ledger import Allowance, Budget, Ledger, Plan, Reservation, plan_cost
 from fedassay.secure.mechanisms import Noise
 from fedassay.secure.randomness import stream
+from fedassay.secure.selection import Choice, Chooser
+
+_Entry = TypeVar("_Entry", Allowance, Choice)
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,7 @@ class Gate:
         on other requests. An answer is returned only once it is on disk, so one lost to a crash
         was never seen and can be drawn again.
         """
-        allowance = self.ledger.reservation(self.run).plan.get(name)
-        if allowance is None or not 0 <= number < allowance.times:
-            raise RefusedError(f"The run's budget does not cover release {name!r} {number}.")
+        allowance = self._planned(name, number, Allowance)
         if (stored := self.ledger.charge(self.run, name, number, request)) is not None:
             return stored
         noise = Noise(
@@ -49,6 +51,24 @@ class Gate:
         if allowance.cost.noise_multiplier and noise.steps_taken != allowance.cost.steps:
             raise RefusedError(f"Release {name!r} did not draw the noise that it was charged for.")
         return self.ledger.store(self.run, name, number, request, answer)
+
+    def choose(self, name: str, request: bytes, compute: Callable[[Chooser], Arrays]) -> Arrays:
+        """`release`, for a selection."""
+        choice = self._planned(name, 0, Choice)
+        if (stored := self.ledger.charge(self.run, name, 0, request)) is not None:
+            return stored
+        answer = compute(
+            chooser := Chooser(choice, stream(self.seed, self.party, "noise", name, 0))
+        )
+        if not chooser.used:
+            raise RefusedError(f"Release {name!r} did not draw the noise that it was charged for.")
+        return self.ledger.store(self.run, name, 0, request, answer)
+
+    def _planned(self, name: str, number: int, kind: type[_Entry]) -> _Entry:
+        entry = self.ledger.reservation(self.run).plan.get(name)
+        if not (isinstance(entry, kind) and 0 <= number < entry.times):
+            raise RefusedError(f"The run's budget does not cover release {name!r} {number}.")
+        return entry
 
     def repeat(self, name: str, request: bytes, *, number: int = 0) -> Arrays:
         """The answer of a release already made. It costs nothing."""

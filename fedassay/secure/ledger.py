@@ -21,6 +21,7 @@ from fedassay.errors import AlteredError, RefusedError
 from fedassay.secure import accounting
 from fedassay.secure.accounting import Cost
 from fedassay.secure.chain import Chain, Entry, transaction
+from fedassay.secure.selection import Choice
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Allowance:
     times: int = 1
 
 
-Plan = Mapping[str, Allowance]
+Plan = Mapping[str, Allowance | Choice]
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ class Ledger:
             if run not in held:
                 require_room([*(each.budget for each in held.values()), wanted.budget], lifetime)
                 chain.append("reservation", run, asdict(wanted))
+                if any(isinstance(entry, Choice) for entry in wanted.plan.values()):
+                    chain.allow_selections()
 
     def require_room(self, run: str, cost: Budget, lifetime: Budget) -> None:
         """Refuse a run that could not be reserved, without reserving it."""
@@ -133,8 +136,7 @@ class Ledger:
         """What the run's releases so far cost together."""
         if (held := self.reservations().get(run)) is None:
             return Budget(0.0, 0.0)
-        costs = [held.plan[name].cost for name in self.charged(run)]
-        return Budget(accounting.epsilon(costs, held.budget.delta), held.budget.delta)
+        return _cost([held.plan[name] for name in self.charged(run)], held.budget.delta)
 
     def audit(self) -> None:
         """Check that every answer was charged, every charge planned, and every plan paid for."""
@@ -158,9 +160,32 @@ class Ledger:
             raise AlteredError(f"{self.path}: the ledger has releases that were not paid for.")
 
 
+def shared_plan(
+    shares: Mapping[str, tuple[float, int]], epsilon: float, delta: float
+) -> dict[str, Allowance]:
+    """Gaussian releases compose by adding 1 / sigma^2. Each has a share of that sum, and steps."""
+    whole = math.fsum(share for share, _ in shares.values())
+    return {
+        name: Allowance(
+            Cost(
+                accounting.calibrate(epsilon, delta) * math.sqrt(steps * whole / share), steps=steps
+            )
+        )
+        for name, (share, steps) in shares.items()
+    }
+
+
 def plan_cost(plan: Plan, delta: float) -> Budget:
-    costs = [entry.cost for entry in plan.values() for _ in range(entry.times)]
-    return Budget(accounting.epsilon(costs, delta), delta)
+    return _cost([entry for entry in plan.values() for _ in range(entry.times)], delta)
+
+
+def _cost(releases: list[Allowance | Choice], delta: float) -> Budget:
+    """Selections add their costs to that of the Gaussian releases, which get the rest of delta."""
+    chosen = total([Budget(x.epsilon, x.delta) for x in releases if isinstance(x, Choice)])
+    costs = [each.cost for each in releases if isinstance(each, Allowance)]
+    if chosen.delta > delta or (costs and chosen.delta == delta):
+        return Budget(math.inf, delta)
+    return Budget(chosen.epsilon + accounting.epsilon(costs, delta - chosen.delta), delta)
 
 
 def total(budgets: list[Budget]) -> Budget:
@@ -183,8 +208,10 @@ def _reservations(chain: Chain) -> dict[str, Reservation]:
 
 
 def _reservation(content: dict[str, Any]) -> Reservation:
-    plan = {
+    plan: Plan = {
         name: Allowance(Cost(**entry["cost"]), entry["times"])
+        if "cost" in entry
+        else Choice(**entry)
         for name, entry in content["plan"].items()
     }
     return Reservation(content["study"], plan, Budget(**content["budget"]), content["seeded"])

@@ -29,6 +29,8 @@ from fedassay.secure.randomness import KEY_BYTES, Stream
 SITE, VALIDATOR = 0, 1
 GREETING = -1
 """In place of a site's number, asks whether the session's name is the dealer's study's hash."""
+BITWISE = 2
+"""In place of a request's `beaver` flag, asks for the AND of two masks, in shares under XOR."""
 _SESSION_WORDS = 4
 # Torch beats NumPy on wide products where it has a 64-bit vector multiply, and is else far slower.
 _VECTOR_MULTIPLY = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -75,7 +77,7 @@ def _derive(key: bytes, label: bytes, words: tuple[int, ...], shape: Shape) -> A
     return Stream(hmac.digest(key, label + np.array(words, "<i8").tobytes(), "sha256")).ring(shape)
 
 
-def _mask(key: bytes, number: int, shape: Shape) -> Array:
+def mask_from(key: bytes, number: int, shape: Shape) -> Array:
     return _derive(key, b"mask ", (number, *shape), shape)
 
 
@@ -109,7 +111,7 @@ class Masks:
         return cls(dealer, rank, key)
 
     def mask(self, number: int, shape: Shape) -> Array:
-        return _mask(self.key, number, shape)
+        return mask_from(self.key, number, shape)
 
     def ask(self, request: Request) -> None:
         """Let the dealer start on a product, while this party works on its own part."""
@@ -141,6 +143,12 @@ class Dealer:
     served: dict[bytes, object] = field(default_factory=dict, repr=False)
 
 
+def session_keys(secret: bytes, session: Array) -> list[bytes]:
+    """The site's key, the validator's, and a tag by which they can tell that they match."""
+    labels = (bytes([use]) + session.tobytes() for use in (SITE, VALIDATOR, 2))
+    return [hmac.digest(secret, label, "sha256") for label in labels]
+
+
 def deal(dealer: Dealer, channel: Channel, site: int | None) -> None:
     """Serve site number `site`, or the validator for None."""
     session, largest = channel.receive(np.int64, (_SESSION_WORDS + 1,)), dealer.largest
@@ -149,19 +157,25 @@ def deal(dealer: Dealer, channel: Channel, site: int | None) -> None:
         return
     if site not in (None, session[-1]):
         raise ProtocolError(f"{channel.peer} asked for another site's masks.")
-    labels = [bytes([use]) + session.tobytes() for use in (SITE, VALIDATOR, 2)]
-    *keys, tag = (hmac.digest(dealer.secret, label, "sha256") for label in labels)
+    *keys, tag = session_keys(dealer.secret, session)
     rank = VALIDATOR if site is None else SITE
-    _require_new(dealer.served, labels[rank], f"{channel.peer} asked for used masks.")
+    _require_new(
+        dealer.served, bytes([rank]) + session.tobytes(), f"{channel.peer} asked for used masks."
+    )
     channel.send(np.frombuffer(keys[rank], np.uint8))
     channel.send(np.frombuffer(tag, np.int64))
     while site is not None and (words := channel.receive(np.int64, (len(Request._fields),))).any():
         request = Request(*map(int, words))
         if min(request[4:]) < 1 or max(a * b * c for a, b, c in request.shapes) > largest:
             raise ProtocolError(f"{channel.peer} asked for a product of shapes {request.shapes}.")
-        left = _mask(keys[SITE], request.left, request.shapes[0])
-        right = _mask(keys[VALIDATOR], request.right, request.shapes[1])
+        left = mask_from(keys[SITE], request.left, request.shapes[0])
+        right = mask_from(keys[VALIDATOR], request.right, request.shapes[1])
+        if request.beaver == BITWISE:
+            if request[5:] != (1, 1, 1):
+                raise ProtocolError(f"{channel.peer} asked for an AND of shapes {request.shapes}.")
+            channel.send((left & right) ^ _validators_share(keys[VALIDATOR], request))
+            continue
         if request.beaver:
-            left += _mask(keys[VALIDATOR], request.left, request.shapes[0])
-            right += _mask(keys[SITE], request.right, request.shapes[1])
+            left += mask_from(keys[VALIDATOR], request.left, request.shapes[0])
+            right += mask_from(keys[SITE], request.right, request.shapes[1])
         channel.send(ring_product(left, right) - _validators_share(keys[VALIDATOR], request))

@@ -12,7 +12,12 @@ from fedassay.secure.randomness import Stream
 from fedassay.secure.seating import seat, seats_for_sample
 
 QUANTILE_STEPS = 12
+_GRID_BITS = 24
 _QUANTILE_RANGE = (1e-4, 1e4)
+# A private quantile far in the tail is erratic, so each clip is a multiple of a lower one. At
+# the quantile itself, clipping moved values by more than the noise that their error bars show.
+CLIP_QUANTILE = 0.85
+CLIP_MULTIPLE = 1.5
 
 
 class Noise:
@@ -63,8 +68,14 @@ class Noise:
             raise RefusedError("A noised sum needs a positive, finite sensitivity.")
         self.steps_taken += 1
         self._sampled = False
-        exact = np.asarray(total, dtype=np.float64)
-        return np.asarray(exact + self.sd(sensitivity) * self._noise.normal(exact.shape))
+        exact, sd = np.array(total, dtype=np.float64), self.sd(sensitivity)
+        if not sd:
+            return exact
+        # A float's last digits show the size of what the noise was added to, so they are dropped.
+        grid = math.ldexp(1, math.frexp(sd)[1] - _GRID_BITS)
+        return np.asarray(
+            np.rint((exact + sd * self._noise.normal(exact.shape)) / grid) * grid + 0.0
+        )
 
 
 def clip_scales(norms: Array, clip: float) -> NDArray[np.float64]:
@@ -115,3 +126,9 @@ def noised_quantile(
         else:
             low = candidate
     return high
+
+
+def noised_clip(norms: Array, noise: Noise, *, count: float, shares: Array | None = None) -> float:
+    """A clip that leaves most patients whole."""
+    found = noised_quantile(norms, noise, quantile=CLIP_QUANTILE, count=count, shares=shares)
+    return CLIP_MULTIPLE * found

@@ -69,6 +69,14 @@ class Session:
             total += shared(product.share.numpy().reshape(rows))
         return _opened_to_site(total)
 
+    def for_validator(self, shape: tuple[int, ...], own: Array) -> Any:
+        """The site's one vector times the validator's rows of `shape`, opened to the validator."""
+        at_site, (rows, width) = self.masks.rank == SITE, shape
+        matrix = self._input(VALIDATOR, (1, rows, width), None if at_site else own)
+        vector = self._input(SITE, (1, 1, width), own if at_site else None)
+        opened = self._multiply(vector, matrix).reveal(dst=VALIDATOR)
+        return None if opened is None else opened.numpy().reshape(rows)
+
     def beaver(self, shape: tuple[int, int], own: Array) -> Any:
         """CrypTen's own product of the site's matrix and the validator's vector: the reference."""
         at_site = self.masks.rank == SITE

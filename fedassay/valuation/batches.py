@@ -39,6 +39,9 @@ class Batches:
         if empty:
             raise InputError(f"`{self.name}` has no records.")
 
+    def count(self) -> int:
+        return sum(len(labels) for _, labels in self)
+
     @contextmanager
     def blamed(self) -> Iterator[None]:
         """Report torch's complaints about shapes, types and labels as faults of this argument."""

@@ -125,17 +125,19 @@ class Backward:
             )
         return total
 
-    @torch.enable_grad()
     def gradients(self) -> RecordGradients:
         """The gradients in a form that can be clipped, summed or multiplied in MPC."""
+        size = sum(each.numel() for each in self.point.values())
+        return RecordGradients.of(self.pieces(), size, self.losses)
+
+    @torch.enable_grad()
+    def pieces(self, *, factored: bool = False) -> list[Piece]:
         places = spans(self.network.model)
-        pieces: list[Piece] = [
-            piece for call in self.calls.values() for piece in call.pieces(places)
-        ]
+        pieces = [x for call in self.calls.values() for x in call.pieces(places, factored=factored)]
         if self.rest:
             written = any_model.write_gradients(self._losses, self.rest, self.inputs, self.labels)
             pieces += [Written(places[name], values) for name, values in written.items()]
-        return RecordGradients.of(pieces, max(span.stop for span in places.values()), self.losses)
+        return pieces
 
     def _losses(self, rest: Mapping[str, Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
         fixed = {name: tensor.detach() for name, tensor in self.point.items()}

@@ -49,8 +49,8 @@ class Call:
             change = layer._conv_forward(self.inputs, weight, bias)
         return change.mul_(self.deltas).sum(dim=tuple(range(1, change.ndim)))
 
-    def pieces(self, spans: Mapping[str, slice]) -> list[Piece]:
-        """The gradients as factors, unless writing them out takes less room."""
+    def pieces(self, spans: Mapping[str, slice], *, factored: bool = False) -> list[Piece]:
+        """The gradients as factors if `factored`, or unless writing them out takes less room."""
         records, weight = len(self.inputs), spans[self.weight]
         bias = spans[self.bias] if self.bias else None
         if isinstance(self.layer, nn.Embedding):
@@ -67,7 +67,8 @@ class Call:
             inputs, deltas = _patches(self.layer, self.inputs).mT, self.deltas.flatten(2).mT
             groups = self.layer.groups
         factors = Factored(weight, bias, inputs, deltas, self.constant)
-        if groups == 1 and (inputs.shape[1] == 1 or factors.numbers < self.layer.weight.numel()):
+        small = inputs.shape[1] == 1 or factors.numbers < self.layer.weight.numel()
+        if groups == 1 and (factored or small):
             return [factors]
         by_group = deltas.mT.unflatten(1, (groups, -1)) @ inputs.mT.unflatten(1, (groups, -1)).mT
         biases = [Written(bias, deltas.sum(dim=1))] if bias else []

@@ -2,28 +2,32 @@
 
 import copy
 import itertools
+import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from numbers import Integral, Real
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from fedassay import catalog
 from fedassay.errors import InputError
-from fedassay.text import listing, suggestion
+from fedassay.text import require_one_of
 from fedassay.valuation.batches import Batches, Data
 from fedassay.valuation.devices import require_device
-from fedassay.valuation.gradients import Network
-from fedassay.valuation.losses import Loss, per_record
+from fedassay.valuation.local_methods import LOCAL, Settings
+from fedassay.valuation.losses import Loss, per_record, require_classes
 from fedassay.valuation.models import trainable
-from fedassay.valuation.probe import fastest_network, summed_gradient
-
-State = Mapping[str, Tensor]
+from fedassay.valuation.passes import Passes, State
+from fedassay.valuation.probe import fastest_network
+from fedassay.valuation.solvers.spectrum import Solver
 
 _BATCH_NUMBERS = 1 << 21
 _BATCH_LIMITS = (8, 2048)
+_PROJECTION = 2048
 
 
 def value_records(
@@ -37,29 +41,48 @@ def value_records(
     learning_rate: float | Sequence[float] = 1.0,
     order: int | None = None,
     suspicion: str = "loss",
+    curvature: Data | None = None,
+    solver: str | None = None,
+    damping: float | None = None,
+    iterations: int | None = None,
+    projection: int | None = None,
+    per_point: bool = False,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
 ) -> pd.DataFrame:
     """Each training record's value for the mean validation loss. Positive means helpful.
 
-        value_j = sum over t of  learning_rate_t * <g_j(checkpoint t), u_t>
+    With g for a record's gradient, u for the mean validation gradient and H for curvature:
 
-    Under `tracin`, `u_t` is the mean validation gradient at checkpoint t. `in_run_shapley` sums
-    over the steps between checkpoints, and takes `u_t` at each step's midpoint (`order=2`, the
-    default) or start (`order=1`). Frozen parameters are left out, and `model` is not changed.
+        tracin           sum over checkpoints t of  learning_rate_t * <g_t, u_t>
+        in_run_shapley   the same over the steps between them, with u_t at each step's midpoint
+        influence        <g, (H + damping)^-1 u> / n, at the last checkpoint
+        source           descent unrolled, with each checkpoint standing for a segment
+        trak             influence in a random sketch, with the checkpoints as an ensemble
+        similarity       cosine of representations, signed by the labels' agreement
+
+    Frozen parameters are left out, and `model` is not changed.
 
     Args:
         model: Called as `model(x)`, in eval mode.
         checkpoints: State dicts, in training order.
         train: `(x, y)` tensors or arrays, or a Dataset of such pairs.
         validation: The same.
-        method: `"tracin"` or `"in_run_shapley"`.
+        method: One of the above.
         loss: `loss(output, y)` with any reduction. Cross-entropy by default.
         learning_rate: One weight, or one for each t. To get units of validation loss, give the
-            total weight that one record's gradient had in the training that t stands for.
-        order: 1 or 2, for `in_run_shapley`.
+            total weight that one record's gradient had in the training that t stands for. For
+            `source`, give the sum of that training's learning rates.
+        order: 2, or 1 for u_t at the step's start, for `in_run_shapley`.
         suspicion: `"loss"`, the record's mean loss with checkpoint t weighted by t, or
             `"self_influence"`, the weighted sum of its squared gradient norms.
+        curvature: The records that give H, if not `train`.
+        solver: `"exact"`, `"arnoldi"`, `"kfac"` or `"ekfac"`, and for `influence` also `"cg"`,
+            `"lissa"` or `"datainf"`. By default `"exact"` up to 1,024 parameters, then `"ekfac"`.
+        damping: By default, H's mean eigenvalue times its size over n, kept within 0.1 and 1.
+        iterations: The most steps of `"cg"`, the steps of `"lissa"`, or the rank of `"arnoldi"`.
+        projection: The width of TRAK's sketch, 2,048 by default.
+        per_point: Also give the value for each validation record, as `point_0`, `point_1`, ...
         batch_size: Bounds memory, and has no effect on the result. By default, one that
             keeps a batch's activations near 8 MB.
         device: Where to compute. By default, where the model is.
@@ -70,16 +93,19 @@ def value_records(
     Raises:
         InputError: An argument is wrong, or a record's gradient is not finite.
     """
-    _require_one_of("method", method, ("tracin", "in_run_shapley"))
-    _require_one_of("suspicion", suspicion, ("loss", "self_influence"))
+    catalog.require_method(method, catalog.RECORDS)
+    require_one_of("suspicion", suspicion, ("loss", "self_influence"))
     if order not in (None, 1, *([2] if method == "in_run_shapley" else [])):
         raise InputError(f"`order` cannot be {order!r} with method {method!r}.")
-    if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
-        raise InputError(f"`batch_size` must be a positive whole number, but is {batch_size!r}.")
+    counts = {"iterations": iterations, "projection": projection, "batch_size": batch_size}
+    _require_options(
+        method, solver, damping, counts, order=order, curvature=curvature, rate=learning_rate
+    )
     if not isinstance(model, nn.Module):
         raise InputError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
-    states = _states(checkpoints, model, least=1 if method == "tracin" else 2)
-    weights = _weights(learning_rate, len(states) - (method == "in_run_shapley"))
+    between = method == "in_run_shapley"
+    states = _states(checkpoints, model, least=1 + between)
+    weights = _weights(learning_rate, len(states) - between)
 
     first = next(model.parameters(), torch.zeros(()))
     place = require_device(first.device if device is None else device)
@@ -87,74 +113,56 @@ def value_records(
     model.load_state_dict(states[len(weights) - 1])
     batches = partial(Batches, device=place, dtype=first.dtype)
     with (sample := batches("train", train, 3)).blamed():
-        network, numbers = fastest_network(model, per_record(loss), *next(iter(sample)))
+        inputs, labels = next(iter(sample))
+        if loss is None:
+            require_classes(model(inputs), labels)
+        network, numbers = fastest_network(model, per_record(loss), inputs, labels)
     size = batch_size or int(np.clip(_BATCH_NUMBERS // numbers, *_BATCH_LIMITS))
     records, judges = batches("train", train, size), batches("validation", validation, size)
-
-    values = suspicions = np.zeros(1)
-    midpoints = method == "in_run_shapley" and order != 1
-    for index, weight in enumerate(weights):
-        model.load_state_dict(_midpoint(*states[index : index + 2]) if midpoints else states[index])
-        with judges.blamed():
-            direction = _mean_gradient(network, judges, index)
-        if midpoints:
-            model.load_state_dict(states[index])
-        with records.blamed():
-            products, signs = _score(network, records, direction, index, norms=suspicion != "loss")
-        share = (index + 1) / sum(range(len(weights) + 1)) if suspicion == "loss" else weight
-        values, suspicions = values + weight * products, suspicions + share * signs
-    return pd.DataFrame({"value": values, "suspicion": suspicions})
-
-
-def _score(
-    network: Network, records: Batches, direction: State, checkpoint: int, *, norms: bool
-) -> np.ndarray:
-    """Each record's product with the direction, and its loss or squared norm: (2, records)."""
-    point, columns = trainable(network.model), []
-    for batch in records:
-        done = network.backward(point, *batch)
-        signs = done.squared_norms() + 0 * done.losses if norms else done.losses.double()
-        columns.append(torch.stack([done.dot(direction), signs]).cpu().numpy())
-    scores = np.concatenate(columns, axis=1)
-    if (broken := np.flatnonzero(~np.isfinite(scores).all(axis=0))).size:
-        raise _not_finite(records, broken, checkpoint)
-    return scores
-
-
-def _mean_gradient(network: Network, judges: Batches, checkpoint: int) -> dict[str, Tensor]:
-    total: dict[str, Tensor] = {}
-    count = 0
-    for inputs, labels in judges:
-        part = summed_gradient(network, inputs, labels)
-        if not _finite(part):
-            each = (
-                summed_gradient(network, x[None], y[None])
-                for x, y in zip(inputs, labels, strict=True)
-            )
-            broken = [count + n for n, gradient in enumerate(each) if not _finite(gradient)]
-            raise _not_finite(judges, broken or range(count, count + len(labels)), checkpoint)
-        total = {name: total[name] + part[name] for name in part} if total else part
-        count += len(labels)
-    return {name: part / count for name, part in total.items()}
-
-
-def _finite(tensors: State) -> bool:
-    return all(tensor.sum().isfinite() for tensor in tensors.values())
-
-
-def _not_finite(data: Batches, records: Iterable[object], checkpoint: int) -> InputError:
-    return InputError(
-        f"The loss or gradient of record {listing(records)} of `{data.name}` is not finite at "
-        f"checkpoint {checkpoint}, counting from 0. Look for NaN or infinite inputs."
+    bending = records if curvature is None else batches("curvature", curvature, size)
+    passes = Passes(
+        network, states, records, judges, bending, numbers, bool(per_point), suspicion != "loss"
     )
+    complaints: list[str] = []
+    settings = Settings(
+        weights,
+        midpoints=between and order != 1,
+        solver=Solver(
+            catalog.choose_solver(solver, passes.size), damping, iterations, complaints.append
+        ),
+        projection=projection or _PROJECTION,
+    )
+    values, suspicions = next(parts := LOCAL[method](passes, settings))
+    for products, signs in parts:
+        values, suspicions = values + products, suspicions + signs
+    for complaint in complaints:
+        warnings.warn(complaint, RuntimeWarning, stacklevel=2)
+    frame = pd.DataFrame({"value": values.mean(axis=1), "suspicion": suspicions})
+    return frame.join(pd.DataFrame(values).add_prefix("point_")) if per_point else frame
 
 
-def _require_one_of(argument: str, given: str, known: Sequence[str]) -> None:
-    if given not in known:
-        raise InputError(
-            f"`{argument}` is {given!r}, not one of {listing(known)}."
-            + suggestion(str(given), known)
-        )
+def _require_options(
+    method: str,
+    solver: str | None,
+    damping: float | None,
+    counts: Mapping[str, int | None],
+    *,
+    rate: object,
+    **others: object,
+) -> None:
+    if solver is not None:
+        require_one_of("solver", solver, catalog.SOLVERS)
+    for name, count in counts.items():
+        if count is not None and not (isinstance(count, Integral) and count > 0):
+            raise InputError(f"`{name}` must be a positive whole number, but is {count!r}.")
+    if (counts["projection"] or 0) > catalog.LARGEST_DENSE:
+        raise InputError(f"`projection` must be at most {catalog.LARGEST_DENSE:,}.")
+    if damping is not None and not (isinstance(damping, Real) and 0 < damping < math.inf):
+        raise InputError(f"`damping` must be a positive number, but is {damping!r}.")
+    options = {"solver": solver, "damping": damping, **counts, **others}
+    given = [name for name, each in options.items() if each is not None]
+    usual_rate = isinstance(rate, Real) and rate == 1
+    catalog.require_options(method, given + ["learning_rate"] * (not usual_rate), solver)
 
 
 def _states(checkpoints: Iterable[State], model: nn.Module, *, least: int) -> list[State]:
@@ -174,7 +182,7 @@ def _states(checkpoints: Iterable[State], model: nn.Module, *, least: int) -> li
                 or getattr(state[name], "shape", None) != shapes[name]
             ):
                 raise InputError(f"Checkpoint {index} does not fit the model at {name!r}.")
-        if not _finite({name: state[name] for name, _ in model.named_parameters()}):
+        if not all(state[name].sum().isfinite() for name, _ in model.named_parameters()):
             raise InputError(f"Checkpoint {index} has a parameter that is not finite.")
     places = {tuple(state[name].data_ptr() for name in trainable(model)) for state in states}
     if len(places) < len(states):
@@ -194,8 +202,3 @@ def _weights(learning_rate: float | Sequence[float], count: int) -> list[float]:
     if not (np.isfinite(weights) & (weights >= 0)).all():
         raise InputError("`learning_rate` must be finite and not negative.")
     return list(weights)
-
-
-def _midpoint(start: State, end: State) -> State:
-    floating = (name for name, x in start.items() if torch.is_tensor(x) and x.is_floating_point())
-    return {**start, **{name: start[name] / 2 + end[name] / 2 for name in floating}}

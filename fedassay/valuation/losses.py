@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,6 +24,17 @@ def per_record(loss: Loss | None) -> Loss:
     elif _takes_reduction(loss):
         loss = partial(loss, reduction="none")  # type: ignore[call-arg]
     return partial(_by_record, loss)
+
+
+def require_classes(outputs: Any, labels: Tensor) -> None:
+    """The default loss runs on any numbers, and means something only for two or more classes."""
+    advice = "For one logit give loss=nn.BCEWithLogitsLoss(), and for a regression nn.MSELoss()."
+    if torch.is_tensor(outputs) and (outputs.ndim < 2 or outputs.shape[1] == 1):
+        raise InputError(f"The default loss, cross-entropy, needs a logit for each class. {advice}")
+    soft = labels.is_floating_point() and labels.ndim > 1
+    if soft and ((labels < 0).any() or ((labels.sum(dim=1) - 1).abs() > 0.01).any()):
+        message = f"The labels are not probabilities, as the default loss expects. {advice}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def _takes_reduction(loss: Loss) -> bool:

@@ -6,10 +6,13 @@
 points at which the site took its steps in round t: for a quadratic loss, the gradient there is
 exactly the mean of the gradients that it applied. For the same reason, a stretch of rounds can
 be scored as one, at the mean of their points and with the sum of their weights.
+
+The other methods have one direction, at the final model. `transport.py` adds their curvature.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,13 +20,16 @@ import torch
 
 from fedassay.arrays import Array
 from fedassay.factories import own_model
-from fedassay.sizing import parameter_count
+from fedassay.representation import representations
+from fedassay.sizing import direction_shape, parameter_count
 from fedassay.study import Study
+from fedassay.valuation import similarity
 from fedassay.valuation.gradients import BLANK, Network
-from fedassay.valuation.models import build_model
+from fedassay.valuation.models import build_model, unflatten
 from fedassay.valuation.pieces import RecordGradients
 from fedassay.valuation.sketch import Sketch
 from fedassay.valuation.tasks import loss_of
+from fedassay.valuation.transport import Stage, on_features
 from fedassay.valuation.vetting import vetted
 
 
@@ -65,18 +71,37 @@ class Scorer:
     study: Study
     device: str = "cpu"
 
-    def at(self, inputs: Array, labels: Array) -> Callable[[Array], RecordGradients]:
-        """The block's gradients as a function of the point."""
+    def network(self) -> Network:
         loss = loss_of(self.study.label)
         if self.study.model.factory:
-            network = Network(
-                own_model(self.study, self.device), loss, hooked=vetted(self.study).hooked
-            )
-        else:
-            with torch.device("meta"):  # Every parameter comes from the point.
-                network = Network(build_model(self.study), loss)
-        block = self.tensor(inputs), self.tensor(labels)
+            model = own_model(self.study, self.device)
+            return Network(model, loss, hooked=vetted(self.study).hooked)
+        with torch.device("meta"):  # Every parameter comes from the point.
+            return Network(build_model(self.study), loss)
+
+    def at(self, inputs: Array, labels: Array) -> Callable[[Array], RecordGradients]:
+        """The block's gradients as a function of the point."""
+        network, block = self.network(), (self.tensor(inputs), self.tensor(labels))
         return lambda point: network.gradients(self.tensor(point), *block)
+
+    def clipped_sum(
+        self, point: Array, clip: float, inputs: Array, labels: Array, shares: Array | None = None
+    ) -> Array:
+        """The block's gradients, each clipped and then weighted by its share."""
+        gradients = self.at(inputs, labels)(point).double().clipped(clip)
+        weighted = gradients if shares is None else gradients.scaled(self.tensor(shares))
+        return weighted.sum().cpu().numpy()
+
+    def represented(self, point: Array, inputs: Array) -> torch.Tensor:
+        model = self.network().model
+        return representations(model, unflatten(model, self.tensor(point)), self.tensor(inputs))
+
+    def at_end(self, point: Array, inputs: Array, labels: Array) -> RecordGradients:
+        """A record's vector, on either side, for a method that looks at the final model."""
+        if self.study.valuation.method != "similarity":
+            return self.at(inputs, labels)(point)
+        codes = similarity.label_codes(self.tensor(labels), self.study.outputs)
+        return similarity.features(self.represented(point, inputs), codes)
 
     def tensor(self, array: Array) -> torch.Tensor:
         return torch.tensor(array, device=self.device)  # A copy: Ray's arrays are shared.
@@ -89,9 +114,21 @@ class Scorer:
 
     def blank(self) -> RecordGradients:
         """A padding row's gradient, whose pieces have the shapes of any record's."""
-        inputs = np.zeros((1, self.study.inputs), np.float32)
+        point, *row = self._blank_row()
+        return Scorer(self.study).at(*row)(point)
+
+    def blank_features(self) -> RecordGradients:
+        """The same for what a site multiplies by the direction."""
+        if self.study.valuation.curvature:
+            rows = torch.zeros(1, direction_shape(self.study)[1])
+            return RecordGradients.written(rows, torch.zeros(1))
+        if self.study.valuation.at_end:
+            return Scorer(self.study).at_end(*self._blank_row())
+        return self.sketched(self.blank(), 0)
+
+    def _blank_row(self) -> tuple[Array, Array, Array]:
         point = np.zeros(parameter_count(self.study), np.float32)
-        return Scorer(self.study).at(inputs, np.array([BLANK]))(point)
+        return point, np.zeros((1, self.study.inputs), np.float32), np.array([BLANK])
 
     def footprint(self) -> int:
         """About how many numbers one record takes up during one pass."""
@@ -117,60 +154,78 @@ class Scores:
     suspicion: Array
     finite: Array
 
-    @classmethod
-    def join(cls, blocks: Sequence["Scores"], *, keep: int) -> "Scores":
-        """The first `keep` records of consecutive blocks."""
-        columns = zip(*(vars(block).values() for block in blocks), strict=True)
-        return cls(*(np.concatenate(column)[:keep] for column in columns))
-
 
 @dataclass(frozen=True)
 class Features:
-    """A site's side of the product: one centre, and the direction's length, per stretch.
+    """A site's side of the product: one centre per stretch, and the `final` checkpoint.
 
     `present` says in which rounds the site's update was used. The others add nothing to a value.
+    With `stages`, a record's gradients are carried through them into one vector.
     """
 
     scorer: Scorer
     centres: Array
+    final: Array
     present: Array
-    direction_norms: Array
+    direction_norms: Array = field(default_factory=lambda: np.zeros(0))
+    stages: Sequence[Stage] = ()
 
     def score(
         self, inputs: Array, labels: Array, combine: Callable[[Iterator[RecordGradients]], Any]
     ) -> Scores:
-        """Hand a block's features, one stretch at a time, to `combine`."""
-        scorer, study = self.scorer, self.scorer.study
-        squared_norms, squared_reach, suspicion, broken = scorer.tensor(np.zeros((4, len(labels))))
-        gradients_at = scorer.at(inputs, labels)
+        """Hand a block's features, one part of the direction at a time, to `combine`."""
+        squares, reach, suspicion, broken = self.scorer.tensor(np.zeros((4, len(labels))))
+
+        def sketched() -> Iterator[RecordGradients]:
+            for index, term in enumerate(self._terms(inputs, labels, suspicion, broken)):
+                if self.scorer.study.valuation.sketch:
+                    reach.add_((term.norms * float(self.direction_norms[index])) ** 2)
+                yield self.scorer.sketched(term, index)
 
         def features() -> Iterator[RecordGradients]:
-            for index, rounds in enumerate(study.stretches):
-                gradients, weight = gradients_at(self.centres[index]), exposure(study) * len(rounds)
-                if study.valuation.suspicion == "self_influence":
-                    suspicion.add_(weight * gradients.norms**2)
-                else:  # Round t has weight in proportion to t: an early model knows little.
-                    share = (sum(rounds) + len(rounds)) / sum(range(study.training.rounds + 1))
-                    suspicion.add_(share * gradients.losses)
-                clipped = gradients.clipped(
-                    study.training.clip, weight * float(self.present[rounds].mean())
-                )
-                sketched = scorer.sketched(clipped, index)
-                squared_reach.add_((clipped.norms * float(self.direction_norms[index])) ** 2)
-                squared_norms.add_(sketched.norms**2)
-                broken.add_(~sketched.finite)
-                yield sketched
+            for each in [on_features(self.stages, sketched())] if self.stages else sketched():
+                squares.add_(each.norms**2)
+                broken.add_(~each.finite)
+                yield each
 
         products = combine(features())
-        columns = squared_norms.sqrt(), squared_reach.sqrt(), suspicion, broken == 0
+        columns = squares.sqrt(), reach.sqrt(), suspicion, broken == 0
         return Scores(products, *(column.cpu().numpy() for column in columns))
 
-    def against(self, direction: Array, inputs: Array, labels: Array) -> Scores:
-        """Score a block against a direction that the site holds."""
+    def against(self, directions: Array, inputs: Array, labels: Array) -> Scores:
+        """Score a block against directions that the site holds, (parts, directions, width)."""
 
         def values(features: Iterator[RecordGradients]) -> Array:
-            pairs = zip(features, direction, strict=True)
-            products = [each.dot(self.scorer.tensor(part[None]).float()) for each, part in pairs]
-            return torch.cat(products, dim=1).sum(dim=1).cpu().numpy()
+            pairs = zip(features, directions, strict=True)
+            products = [each.dot(self.scorer.tensor(part).float()) for each, part in pairs]
+            return torch.stack(products, dim=2).sum(dim=2).cpu().numpy()
 
         return self.score(inputs, labels, values)
+
+    def beside(self, values: Callable[..., Array], *block: Array) -> Scores:
+        """Scores for a method with no features, whose values come from `values(*block)`."""
+        return replace(self.score(block[0], block[1], list), products=values(*block))
+
+    def _terms(
+        self, inputs: Array, labels: Array, suspicion: torch.Tensor, broken: torch.Tensor
+    ) -> Iterator[RecordGradients]:
+        """The method's weighted vectors. `suspicion` is added up on the way, alike for all."""
+        study, gradients_at = self.scorer.study, self.scorer.at(inputs, labels)
+        rules, clip = study.valuation, study.training.clip
+        for centre, rounds in zip(self.centres, study.stretches, strict=True):
+            gradients, weight = gradients_at(centre), exposure(study) * len(rounds)
+            broken.add_(~gradients.finite)
+            if rules.suspicion == "self_influence":
+                suspicion.add_(weight * gradients.norms**2)
+            else:  # Round t has weight in proportion to t: an early model knows little.
+                share = (sum(rounds) + len(rounds)) / sum(range(study.training.rounds + 1))
+                suspicion.add_(share * gradients.losses)
+            present = float(self.present[rounds].mean())
+            if rules.method == "source":  # Its stages hold the learning rates.
+                yield gradients.clipped(clip, present / study.units)
+            elif not (rules.at_end or rules.by_neighbours):
+                yield gradients.clipped(clip, weight * present)
+        if rules.at_end and rules.method != "source":
+            last = self.scorer.at_end(self.final, inputs, labels)
+            most = clip if rules.curvature else math.inf
+            yield last.clipped(most, float(self.present.mean()) / study.units)

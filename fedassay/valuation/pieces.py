@@ -49,6 +49,9 @@ class Written:
     def add_to(self, total: Tensor) -> None:
         total[self.span] += self.values.sum(dim=0)
 
+    def write_rows(self, rows: Tensor) -> None:
+        rows[:, self.span] = self.values
+
 
 @dataclass(frozen=True)
 class Factored:
@@ -100,6 +103,9 @@ class Factored:
         if self.bias:
             total[self.bias] += deltas.sum(dim=0)
 
+    def write_rows(self, rows: Tensor) -> None:
+        self.write(self.deltas.mT @ self.inputs_with_bias(), rows)
+
     def inputs_with_bias(self) -> Tensor:
         """The inputs, and then a 1 if there is a bias, which so becomes a column of weights."""
         return torch.nn.functional.pad(self.inputs, (0, 1), value=1) if self.bias else self.inputs
@@ -108,6 +114,12 @@ class Factored:
         """This layer's part of flat vectors, laid out to multiply `inputs_with_bias`."""
         weights = vectors[:, self.weight].unflatten(1, (self.deltas.shape[2], -1))
         return torch.cat([weights, vectors[:, self.bias, None]], dim=2) if self.bias else weights
+
+    def write(self, matrices: Tensor, vectors: Tensor) -> None:
+        """The reverse of `matrices`."""
+        vectors[:, self.weight] = matrices[:, :, : self.inputs.shape[2]].flatten(1)
+        if self.bias:
+            vectors[:, self.bias] = matrices[:, :, -1]
 
 
 Piece = Written | Factored
@@ -133,6 +145,19 @@ class RecordGradients:
         # Done even when all are finite: a copy's layout can change how the other records round.
         pieces = [piece.mapped(lambda x: x.where(_per_record(finite, x), 0)) for piece in pieces]
         return cls(pieces, size, losses.where(finite, 0), squared.sqrt().where(finite, 0), finite)
+
+    @classmethod
+    def written(cls, rows: Tensor, losses: Tensor) -> "RecordGradients":
+        return cls.of([Written(slice(0, rows.shape[1]), rows)], rows.shape[1], losses)
+
+    def rows(self) -> Tensor:
+        """The gradients written out, (records, size)."""
+        first = self.pieces[0]
+        like = first.values if isinstance(first, Written) else first.deltas
+        rows = like.new_zeros(len(like), self.size)
+        for piece in self.pieces:
+            piece.write_rows(rows)
+        return rows
 
     def double(self) -> "RecordGradients":
         return replace(self, pieces=[piece.mapped(Tensor.double) for piece in self.pieces])

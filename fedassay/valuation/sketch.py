@@ -8,13 +8,12 @@ The map depends on the seed, the checkpoint's number and the model's shape, and 
 """
 
 import functools
-import hashlib
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from fedassay.arrays import public_words
 from fedassay.valuation.pieces import RecordGradients, Written
 
 # The variance of one sketched inner product is |f|^2 |u|^2 / width times a factor that is 1 for
@@ -37,8 +36,7 @@ class Sketch:
                 rows = torch.fft.rfft(self._count(piece.deltas, f"{key} rows"))
                 columns = torch.fft.rfft(self._count(piece.inputs_with_bias(), f"{key} columns"))
                 parts.append(torch.fft.irfft((rows * columns).sum(dim=1), n=self.width))
-        whole = Written(slice(0, self.width), torch.stack(parts).sum(dim=0))
-        sketched = RecordGradients.of([whole], self.width, gradients.losses)
+        sketched = RecordGradients.written(torch.stack(parts).sum(dim=0), gradients.losses)
         return replace(sketched, finite=sketched.finite & gradients.finite)
 
     def _count(self, values: Tensor, key: str) -> Tensor:
@@ -51,6 +49,5 @@ class Sketch:
 
 @functools.lru_cache(maxsize=256)
 def _hashes(key: str, count: int, width: int) -> tuple[Tensor, Tensor]:
-    """From SHAKE-128, so that every party gets the same map with any library's version."""
-    words = np.frombuffer(hashlib.shake_128(key.encode()).digest(4 * count), "<u4").astype(np.int64)
+    words = public_words(key, count)
     return torch.from_numpy((words >> 1) % width), torch.from_numpy(1 - 2 * (words & 1)).float()

@@ -170,6 +170,9 @@ def test_the_steward_sees_what_will_leave_and_approves_by_the_hash(big, study):
 def test_the_disclosure_covers_every_kind_of_message(big):
     configs = [big.config, big.made.homes.validator / "node.toml"]
     admitted = [admit(load_study(big.study), load_config(path)) for path in configs]
+    widest = {"method": "tknn_shapley", "site_method": "merged", "epsilon": 0.5}
+    study = changed(admitted[0].study, valuation=widest, validation={"protection": "public"})
+    admitted.append(replace(admitted[0], study=study))
     listed = {x.action for each in admitted for x in disclosure.outgoing(each)}
     assert listed == {*MESSAGE_TYPES, "each"}
 

@@ -102,3 +102,11 @@ def test_noise_cannot_be_drawn_beyond_the_charge():
     source.sample(5)
     with pytest.raises(RefusedError, match="more noised sums"):
         source.add(0, sensitivity=1)
+
+
+def test_the_last_digits_do_not_show_what_the_noise_was_added_to():
+    def last_digits(exact):
+        noise = Noise(Cost(4.0), noise=stream(0, "digits"), sampling=stream(0, "none"))
+        return noise.add(np.full(5000, exact), sensitivity=1) * 2.0**30 % 1
+
+    assert not any(last_digits(exact).any() for exact in (0, 1, 0.3))

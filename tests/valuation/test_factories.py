@@ -101,6 +101,13 @@ def test_a_head_is_trained_on_frozen_weights_that_the_study_pins(tmp_path, monke
         list(verify(mpc.out))
 
 
+def test_weights_of_an_unsupported_type_are_refused_by_name(study, tmp_path):
+    path = tmp_path / "start.safetensors"
+    safetensors.torch.save_file({"first.weight": torch.ones(8).to(torch.float8_e8m0fnu)}, path)
+    with pytest.raises(fedassay.InputError, match="unsupported type 'F8_E8M0'"):
+        factories.own_model(own(study, "gated", weights=path))
+
+
 def test_a_party_with_other_frozen_weights_refuses_before_anyone_pays(study, tmp_path):
     def differing(parties):
         other = dataclasses.replace(parties.roster, model="0" * 64)

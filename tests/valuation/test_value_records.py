@@ -187,3 +187,12 @@ def test_cuda_agrees_with_the_cpu(job):
     np.testing.assert_allclose(
         value_records(**job, device="cuda"), value_records(**job), rtol=1e-2, atol=1e-4
     )
+
+
+def test_the_default_loss_is_not_taken_for_a_regression():
+    x = torch.linspace(-1, 1, 30).reshape(10, 3)
+    one, two = nn.Linear(3, 1), nn.Linear(3, 2)
+    with pytest.raises(InputError, match="BCEWithLogitsLoss"):
+        value_records(one, [one.state_dict()], (x, x[:, :1]), (x, x[:, :1]))
+    with pytest.warns(RuntimeWarning, match="not probabilities"):
+        value_records(two, [two.state_dict()], (x, x[:, :2]), (x, x[:, :2]))

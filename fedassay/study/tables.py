@@ -1,14 +1,9 @@
-"""The study file: everything that the parties agree on before a run, and all of it public."""
+"""A study's tables, checked against each other, and the sizes that follow from them."""
 
-import hashlib
 import itertools
-import json
 import math
-import os
 import re
-from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import (
     Field,
@@ -16,14 +11,12 @@ from pydantic import (
     model_validator,
 )
 
-from fedassay.documents import parse, read_toml
-from fedassay.pins import locate, public_key
+from fedassay.pins import public_key
+from fedassay.rules import MOST_EXACT_SITES, Earlier, Market, PublicTable, Quote, Valuation
 from fedassay.sections import (
     Device,
-    Earlier,
     Feature,
     Federation,
-    Holding,
     Label,
     Model,
     Name,
@@ -35,15 +28,12 @@ from fedassay.sections import (
     Training,
     Validation,
     ValidatorParty,
-    Valuation,
     require_distinct,
 )
 from fedassay.text import listing
 
 
-class Study(Section):
-    """A checked study. Get one from `load_study`."""
-
+class Tables(Section):
     name: Name
     description: Annotated[str, Field(strict=True)] = ""
     synthetic: Annotated[bool, Field(strict=True)] = False
@@ -56,6 +46,8 @@ class Study(Section):
     validation: Validation = Validation()
     valuation: Valuation = Valuation()
     earlier: Earlier | None = None
+    market: Market | None = None
+    quote: Quote | None = None
     federation: Federation = Federation()
     coordinator: Server | None = None
     dealers: dict[Name, Server] = Field(default_factory=dict)
@@ -103,6 +95,58 @@ class Study(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        rules, budget = self.valuation, self.training.epsilon
+        if self.label.range and rules.method in ("trak", "similarity", "tknn_shapley"):
+            raise ValueError(
+                f'method {rules.method!r} needs classes. For a regression, use "influence"'
+            )
+        if rules.by_neighbours and self.validation.protection != "public":
+            raise ValueError(
+                "method 'tknn_shapley' shows the validation records to every site, so it needs "
+                'protection = "public". For private ones, the nearest safe choice is "similarity"'
+            )
+        most = (0.7 if self.trains_solo else 0.9) * budget
+        if rules.by_neighbours and not self.earlier and self.neighbour_epsilon > most:
+            raise ValueError(f"valuation.epsilon is part of training.epsilon, so at most {most:g}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_market(self) -> Self:
+        if self.site_method == "merged" and not self.trains_solo:
+            raise ValueError(
+                '"merged" needs solo models, which the earlier run did not train. Use "per_round"'
+            )
+        if self.site_method == "retrain" and len(self.sites) > MOST_EXACT_SITES:
+            raise ValueError(
+                f'"retrain" trains every coalition, so it takes at most {MOST_EXACT_SITES} sites. '
+                'Use "merged"'
+            )
+        if self.site_method == "in_run" and self.market and self.market.rule == "least_core":
+            raise ValueError('"in_run" values no coalition, so it has no least core. Use "merged"')
+        if self.quote and (self.earlier or self.market or self.valuation != Valuation()):
+            raise ValueError(
+                "a study with [quote] trains nothing, and has no [valuation], [market] or [earlier]"
+            )
+        if self.quote and self.validation.protection != "mpc":
+            raise ValueError('a quote is a secure product, so it needs protection = "mpc"')
+        return self
+
+    @property
+    def site_method(self) -> str:
+        return self.valuation.site_method or ("merged" if self.market else "in_run")
+
+    @property
+    def trains_solo(self) -> bool:
+        """Whether each site trained a model of its own, before the run's first round."""
+        asked = (self.earlier or self).valuation.site_method
+        return asked == "merged" or (asked is None and self.market is not None)
+
+    @property
+    def public_table(self) -> PublicTable | None:
+        return self.quote.public if self.quote else self.valuation.public
+
+    @model_validator(mode="after")
     def _check_network(self) -> Self:
         if self.quorum > len(self.sites):
             raise ValueError(f"federation.quorum is more than the {len(self.sites)} sites")
@@ -125,9 +169,8 @@ class Study(Section):
         """What the study pins for every role, by title."""
         servers = {f"dealer {name}": dealer for name, dealer in self.dealers.items()}
         pins = {title: role.certificate for title, role in (self.parties | servers).items()}
-        return pins | {
-            "the coordinator": self.coordinator.certificate if self.coordinator else None
-        }
+        hub = {"the coordinator": self.coordinator.certificate if self.coordinator else None}
+        return pins if self.quote else pins | hub
 
     def dealer_of(self, site: str) -> str | None:
         """The name of a site's dealer, which need not be given if there is only one."""
@@ -143,41 +186,9 @@ class Study(Section):
         return self.federation.quorum or len(self.sites)
 
     @property
-    def original(self) -> "Study":
-        """The study that did the training."""
-        return (
-            self.model_copy(update={**dict(self.earlier), "earlier": None})
-            if self.earlier
-            else self
-        )
-
-    @property
-    def reuses_direction(self) -> bool:
-        """Whether the validator's releases in the earlier run serve this one too."""
-        paid = self.validation.budget < math.inf
-        return paid and self.earlier is not None and self._releases == self.original._releases
-
-    @property
-    def _releases(self) -> list[object]:
-        """All that decides the validator's releases for a given trajectory."""
-        rules, ends = self.valuation, [rounds.stop for rounds in self.stretches]
-        cost = [self.validation.budget, self.validation.delta]
-        return [rules.second_order, ends, rules.sketch, rules.sketch_seed, *cost]
-
-    def run_of(self, party: int) -> str:
-        """What that party's ledger calls this run. Follow-ups with one direction share a name."""
-        if party < len(self.sites) or not self.earlier or self.reuses_direction:
-            return self.digest()
-        named = json.dumps([self.original.digest(), self._releases])
-        return hashlib.sha256(named.encode()).hexdigest()
-
-    def cost(self, party: int) -> tuple[float, float]:
-        """The most epsilon and delta that party number `party` spends."""
-        if party < len(self.sites):
-            return (0.0, 0.0) if self.earlier else (self.training.epsilon, self.training.delta)
-        if self.reuses_direction:
-            return 0.0, 0.0
-        return self.validation.budget, self.validation.delta
+    def neighbour_epsilon(self) -> float:
+        """What a site's neighbour counts would cost alone."""
+        return self.valuation.epsilon or self.training.epsilon / 2
 
     @property
     def image(self) -> tuple[int, int, int] | None:
@@ -203,11 +214,6 @@ class Study(Section):
         sites: dict[str, Party] = {f"site {name}": site for name, site in self.sites.items()}
         return sites | {f"validator {self.validator.name}": self.validator}
 
-    def with_paths(self, locate: Callable[[Path], Path]) -> "Study":
-        sites = {name: site.with_paths(locate) for name, site in self.sites.items()}
-        others = {key: getattr(self, key).with_paths(locate) for key in ("validator", "model")}
-        return self.model_copy(update={"sites": sites, **others})
-
     @property
     def outputs(self) -> int:
         return len(self.label.classes) or 1
@@ -230,73 +236,3 @@ class Study(Section):
     def units(self) -> int:
         """The declared patients, or else records, of all sites together."""
         return sum(site.units for site in self.sites.values())
-
-    def not_private_because(self, seed: int | None) -> list[str]:
-        """Why a run of this study has no privacy guarantee; empty when it has one."""
-        private_set = self.validation.protection != "public"
-        reasons = {
-            "it used a seed, and whoever knows the seed can remove the noise": seed is not None,
-            "training added no noise": self.training.epsilon == math.inf,
-            "the validator added no noise": private_set and self.validation.epsilon == math.inf,
-        }
-        found = [reason for reason, applies in reasons.items() if applies]
-        return (
-            list(dict.fromkeys(found + self.original.not_private_because(seed)))
-            if self.earlier
-            else found
-        )
-
-    def cautions(self) -> list[str]:
-        """Settings that make the guarantee weaker than it looks."""
-        sizes = {"training": (self.training.delta, max(s.units for s in self.sites.values()))}
-        if self.validation.protection != "public":
-            sizes["validation"] = (self.validation.delta, self.validator.units)
-        return [
-            f"The {table} delta of {delta:g} is too large for a party with {records} records: it "
-            "allows some to be exposed outright. Set it well below 1 / records."
-            for table, (delta, records) in sizes.items()
-            if delta * records >= 1
-        ]
-
-    def public(self, *, defaults: bool = True) -> dict[str, Any]:
-        """The study without what is local to one party: its files and its hardware."""
-        local = set(Holding.model_fields)
-        return self.model_dump(
-            exclude={
-                "device": True,
-                "model": {"weights", "code"},
-                "validator": local,
-                "sites": {"__all__": local},
-            },
-            exclude_defaults=not defaults,
-        )
-
-    def digest(self) -> str:
-        """SHA-256 of the public study. Order counts, as it fixes the model's inputs and outputs.
-
-        Keys at their defaults are left out, so a later version with more keys gets the same hash.
-        """
-        return hashlib.sha256(json.dumps(self.public(defaults=False)).encode()).hexdigest()
-
-    def without_network(self) -> "Study":
-        """The study without addresses and certificates, for parties that make their own."""
-        pins = {"certificate", "address", "dealer"}
-        unwanted: Any = {"validator": pins, "sites": {"__all__": pins}}
-        unwanted |= {"coordinator": True, "dealers": True}
-        return parse_study(self.model_dump(exclude=unwanted, warnings=False))
-
-
-def load_study(path: str | os.PathLike[str]) -> Study:
-    """Read and check a study file. Data paths in it are relative to the file.
-
-    Raises `InputError`, naming the file and key, when the study is wrong.
-    """
-    path = Path(path)
-    folder = path.absolute().parent
-    study = parse(Study, {"name": path.stem, **read_toml(path)}, str(path), folder)
-    return study.with_paths(lambda given: locate(given, folder))
-
-
-def parse_study(given: dict[str, Any], source: str = "study") -> Study:
-    """Check a study given as plain tables, reporting its first problem."""
-    return parse(Study, given, source)

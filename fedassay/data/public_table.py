@@ -1,0 +1,48 @@
+"""The public table that a study names for its curvature."""
+
+from collections.abc import Mapping
+
+from fedassay.data.records import Records, load_records
+from fedassay.errors import InputError
+from fedassay.pins import file_sha256
+from fedassay.sections import Party
+from fedassay.study import Study
+
+TITLE = "the public table"
+
+
+def readers(study: Study) -> list[str]:
+    """The titles of the parties that need a copy: the sites of a run, or the buyer of quotes."""
+    if not study.public_table:
+        return []
+    *sites, validator = study.parties
+    return [validator] if study.quote else sites
+
+
+def load_public_table(study: Study) -> Records:
+    """It has the study's features and label, and needs no id or patient column."""
+    table = study.public_table
+    if table is None or table.path is None:
+        raise InputError("The study's public table has no `path`, and this party needs a copy.")
+    if file_sha256(table.path) != table.sha256:
+        raise InputError(f"{table.path}: is not the public table whose `sha256` the study gives.")
+    require_apart(study, study.parties)
+    layout = study.table.model_copy(update={"id": None, "patient": None})
+    return load_records(study.model_copy(update={"table": layout}), table.holder, TITLE)
+
+
+def require_apart(study: Study, parties: Mapping[str, Party]) -> None:
+    """Every site reads the table's file, and all see its hash, so none of it may be private."""
+    if not (table := study.public_table):
+        return
+    public = [list(study.parties)[-1]] if study.validation.protection == "public" else []
+    size = table.path.stat().st_size if table.path and table.path.is_file() else None
+    for title, party in parties.items():
+        if title in public or not (party.path and party.path.is_file()):
+            continue
+        if size in (None, party.path.stat().st_size) and file_sha256(party.path) == table.sha256:
+            instead = "" if study.quote else ', or use curvature = "site"'
+            raise InputError(
+                f"The public table is the file {party.path}, which has private records of {title}. "
+                f"Put the public rows in a file of their own{instead}."
+            )

@@ -1,0 +1,187 @@
+"""How a site turns the validator's answer into the columns of `values.csv`.
+
+Nothing that happens here may show outside the site. A curvature that cannot be used leaves the
+records without values, and the conversation goes on as it would have.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from fedassay.arrays import Array, Arrays
+from fedassay.data.records import load_records
+from fedassay.nodes.exchange import Consultation, consult
+from fedassay.nodes.node import Node
+from fedassay.nodes.releases import site_plan
+from fedassay.nodes.workers import block_sizes
+from fedassay.secure.channel import Endpoint
+from fedassay.secure.randomness import stream
+from fedassay.sizing import direction_shape
+from fedassay.valuation import study_curvature
+from fedassay.valuation.methods import Features, Scores
+from fedassay.valuation.neighbours import Neighbourhoods
+from fedassay.valuation.sketch import VARIANCE_FACTOR
+from fedassay.valuation.transport import Stage, on_direction
+
+# Up to this size, curvature is cheap enough to apply to every record, which gives an exact
+# `value_sd`. Past it, a site that holds the direction applies it there, and to a few probes.
+_SMALL_MODEL = 512
+_PROBES, _PROBE_NUMBERS = (4, 32), 1 << 25
+
+
+@dataclass(frozen=True)
+class Valued:
+    """A site's scores, by their columns in `values.csv`. `note` is for those not `finite`."""
+
+    columns: Arrays
+    finite: Array
+    note: str
+    count_error: float
+    cautions: list[str]
+
+
+@dataclass
+class Scoring:
+    """One site's scoring. `features` lacks what only the validator can tell."""
+
+    site: Node
+    features: Features
+    cautions: list[str] = field(default_factory=list)
+    failed: bool = False
+
+    def by_direction(self, validator: Endpoint, trajectory: bytes) -> Valued:
+        site, rules = self.site, self.site.study.valuation
+        hidden = site.study.validation.protection == "mpc"
+        on_records = hidden or bool(rules.sketch) or site.parameters <= _SMALL_MODEL
+        stages = self._stages(reusable=on_records) if rules.curvature else []
+        with consult(site, validator, trajectory) as answer:
+            features = replace(self.features, direction_norms=answer.norms)
+            features = replace(features, stages=stages) if on_records else features
+            if hidden:
+                scores = self._joined(list(answer.securely(features.score)))
+            else:
+                direction = answer.direction()
+        if not hidden and stages and not on_records:
+            scores = self._probed(features, stages, direction, probe=bool(answer.sd))
+        elif not hidden:
+            scores = self.against(features, direction[:, None])
+            scores = replace(scores, products=scores.products[:, 0])
+        # The direction's noise acts along the record's features, and the count's scales the value.
+        sds = np.hypot(answer.sd * scores.feature_norms, answer.count_error * scores.products)
+        columns = {"value": scores.products, "value_sd": sds}
+        if rules.sketch and not rules.at_end:
+            columns["sketch_sd"] = scores.reach * math.sqrt(VARIANCE_FACTOR / rules.sketch)
+        return self._valued(columns, scores, answer)
+
+    def by_neighbours(
+        self, validator: Endpoint, trajectory: bytes, totals: Array, counted: Array
+    ) -> Valued:
+        site = self.site
+        with consult(site, validator, trajectory) as answer:
+            points = Neighbourhoods.of(site.scorer, self.features.final, answer.points())
+        multiplier = site_plan(site.study)["neighbours"].cost.noise_multiplier
+        sd = multiplier * math.sqrt(points.used * counted.sum())
+        values = partial(points.values, totals, sd, bool(counted[site.number]))
+        sizes = self._sizes(site.scorer.footprint() + 8 * len(totals))
+        blocks = site.blocks(sizes, shares=True)
+        scores = self._joined(list(site.workers(partial(self.features.beside, values), blocks)))
+        if 2 * np.count_nonzero(totals.sum(axis=1) > 2 * math.sqrt(2) * sd) < points.used:
+            self.cautions.append(
+                "At most validation points, the count of near records is lost in its noise, so "
+                "values are too small. Raise [valuation] radius or epsilon, or lower points."
+            )
+        columns = dict(zip(("value", "value_sd"), scores.products.T, strict=True))
+        return self._valued(columns, scores, answer)
+
+    def with_stages(self) -> Features:
+        """The features with the study's curvature applied to every record."""
+        curved = self.site.study.valuation.curvature
+        return replace(self.features, stages=self._stages(reusable=True) if curved else [])
+
+    def _stages(self, *, reusable: bool) -> list[Stage]:
+        site, features = self.site, self.features
+        if site.study.valuation.curvature == "pooled":
+            held = [load_records(site.study, x, f"site {n}") for n, x in site.study.sites.items()]
+        else:
+            held = [site.public_table or site.records]
+        inputs, labels, weights = map(np.concatenate, zip(*(x.weighted for x in held), strict=True))
+        with self._guarded():
+            stages = study_curvature.stages(
+                site.scorer,
+                (inputs, labels, weights),
+                features.centres,
+                features.final,
+                complain=self.cautions.append,
+                reusable=reusable,
+            )
+            if reusable:
+                self._carried(stages, np.ones((1, direction_shape(site.study)[1])))
+            return stages
+        count = len(features.centres) if site.study.valuation.method == "source" else 1
+        return [Stage(torch.zeros_like)] * count
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """One record can make a curvature fail, so the failure must stay at the site."""
+        try:
+            yield
+        except (ValueError, RuntimeError, ArithmeticError) as error:
+            self.failed = True
+            self.cautions.append(f"The curvature is not usable, so no record has a value. {error}")
+
+    def _carried(self, stages: list[Stage], vectors: Array) -> Array:
+        """(stages, vectors, width)."""
+        parts = on_direction(reversed(stages), self.site.scorer.tensor(vectors).float())
+        if not (carried := torch.stack(list(parts)[::-1])).isfinite().all():
+            raise ArithmeticError("It is not finite.")
+        return carried.cpu().numpy()
+
+    def _probed(
+        self, features: Features, stages: list[Stage], direction: Array, *, probe: bool
+    ) -> Scores:
+        """A record's products with random unit-variance vectors estimate its features' length."""
+        width = direction.shape[1]
+        count = probe * int(np.clip(_PROBE_NUMBERS // (len(stages) * width), *_PROBES))
+        probes = np.sign(stream(0, "probes").uniform((count, width)) - 0.5)
+        directions = np.zeros((len(stages), 1 + count, width), np.float32)
+        with self._guarded():
+            directions = self._carried(stages, np.concatenate([direction, probes]))
+        scores = self.against(features, directions)
+        norms = np.linalg.norm(scores.products[:, 1:], axis=1) / math.sqrt(count or 1)
+        return replace(scores, products=scores.products[:, 0], feature_norms=norms)
+
+    def against(self, features: Features, directions: Array) -> Scores:
+        site = self.site
+        written = 3 * directions.shape[2] * bool(features.stages)
+        sizes = self._sizes(site.scorer.footprint() * directions.shape[1] + written)
+        blocks = site.blocks(sizes)
+        return self._joined(list(site.workers(partial(features.against, directions), blocks)))
+
+    def _sizes(self, numbers_per_row: int) -> list[int]:
+        return block_sizes(self.site.party.records, numbers_per_row, fixed=self.site.parameters)
+
+    def _joined(self, parts: list[Scores]) -> Scores:
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return Scores(*map(self.site.unseated, columns))
+
+    def _valued(self, columns: Arrays, scores: Scores, answer: Consultation) -> Valued:
+        study, records, suspicion = self.site.study, self.site.records, scores.suspicion
+        if records.shares is not None:  # A record had only its share of its patient's weight.
+            columns = {name: column * records.shares for name, column in columns.items()}
+        if study.label.weights:  # A label is no less suspect for being in a common class.
+            power = 1 if study.valuation.suspicion == "loss" else 2
+            suspicion = suspicion / np.array(study.label.class_weights)[records.labels] ** power
+        for caution in self.cautions:
+            self.site.note(caution)
+        return Valued(
+            columns | {"suspicion": suspicion},
+            scores.finite & np.isfinite(columns["value_sd"]) & (not self.failed),
+            "curvature not usable" if self.failed else "gradient not finite",
+            answer.count_error,
+            self.cautions,
+        )

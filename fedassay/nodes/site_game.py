@@ -1,0 +1,38 @@
+"""The game that a validator plays to value the sites, if the study has one."""
+
+from functools import partial
+
+import numpy as np
+
+from fedassay.data.records import load_records
+from fedassay.nodes.node import Node
+from fedassay.nodes.signed_run import SignedRun
+from fedassay.nodes.workers import block_sizes, cut
+from fedassay.valuation.coalitions import coalitions_of
+from fedassay.valuation.site_games import Play, SiteGame, retrained, solo_start
+
+
+def site_game(validator: Node, run: SignedRun) -> SiteGame | None:
+    study, path = validator.study, run.trajectory
+    if study.site_method == "merged" and run.solos:
+        plays = [Play.of(study, solo_start(study), run.solos.updates, run.solos.present)]
+    elif study.site_method == "per_round":
+        rounds = zip(path.checkpoints, path.updates, run.present, strict=False)
+        plays = [Play.of(study, *each) for each in rounds]
+    elif study.site_method == "retrain":
+        plays = [_retraining(validator)]
+    else:
+        return None
+    return SiteGame(validator.scorer, plays)
+
+
+def _retraining(validator: Node) -> Play:
+    """It reads every site's file, which only a simulation can."""
+    study, scorer, blocks = validator.study, validator.scorer, []
+    for name, site in study.sites.items():
+        held = load_records(study, site, f"site {name}")
+        sizes = block_sizes(len(held.labels), scorer.footprint(), fixed=validator.parameters)
+        blocks.append(list(cut(held.inputs, held.labels, sizes, shares=held.shares)))
+    work = partial(retrained, scorer, start := solo_start(study), blocks)
+    models = validator.workers(work, ((mask,) for mask in coalitions_of(study).masks))
+    return Play(start, np.array(list(models)) - start, None)

@@ -1,0 +1,168 @@
+"""The study file: everything that the parties agree on before a run, and all of it public."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fedassay.documents import parse, read_toml
+from fedassay.pins import locate
+from fedassay.rules import Quote
+from fedassay.sections import Holding
+from fedassay.study.tables import Tables
+
+
+class Study(Tables):
+    """A checked study. Get one from `load_study`."""
+
+    @property
+    def original(self) -> "Study":
+        """The study that did the training."""
+        return (
+            self.model_copy(update={**dict(self.earlier), "earlier": None})
+            if self.earlier
+            else self
+        )
+
+    @property
+    def reuses_direction(self) -> bool:
+        """Whether the validator's releases in the earlier run serve this one too."""
+        paid = self.validation.budget < math.inf
+        return paid and self.earlier is not None and self._releases == self.original._releases
+
+    @property
+    def _releases(self) -> list[object]:
+        """All that decides the validator's releases for a given trajectory."""
+        rules, ends = self.valuation, [rounds.stop for rounds in self.stretches]
+        cost = [self.validation.budget, self.validation.delta]
+        taken: object = ends
+        if rules.at_end:
+            taken = "representations" if rules.method == "similarity" else "final gradient"
+        elif rules.by_neighbours:
+            taken = [ends, rules.points]
+        game = [self.site_method] * (self.site_method != "in_run")
+        return [rules.second_order, taken, rules.sketch, rules.sketch_seed, *cost, *game]
+
+    def run_of(self, party: int) -> str:
+        """What that party's ledger calls this run. Follow-ups with one direction share a name."""
+        if self.quote:
+            return self._quote_run(self.quote, party)
+        if party < len(self.sites) or not self.earlier or self.reuses_direction:
+            return self.digest()
+        named = json.dumps([self.original.digest(), self._releases])
+        return hashlib.sha256(named.encode()).hexdigest()
+
+    def _quote_run(self, quote: Quote, party: int) -> str:
+        """One release serves every quote of a model, whoever else is in the study."""
+        shared = self.public(defaults=False)
+        named = [{key: shared.get(key) for key in ("table", "label", "features", "model")}]
+        title, holder = list(self.parties.items())[party]
+        clip = self.training.clip if party < len(self.sites) else None
+        terms = [quote.sha256, title, holder.records, clip, self.cost(party)]
+        return hashlib.sha256(json.dumps(["quote", named, terms]).encode()).hexdigest()
+
+    def cost(self, party: int) -> tuple[float, float]:
+        """The most epsilon and delta that party number `party` spends."""
+        if self.quote and party < len(self.sites):
+            return self.quote.epsilon, self.quote.delta
+        if self.quote and not self.quote.price:
+            return 0.0, 0.0
+        if party < len(self.sites) and not self.earlier:
+            return self.training.epsilon, self.training.delta
+        if party < len(self.sites):
+            counts = self.neighbour_epsilon, self.training.delta
+            return counts if self.valuation.by_neighbours else (0.0, 0.0)
+        if self.reuses_direction:
+            return 0.0, 0.0
+        exact = self.site_method == "retrain"
+        return math.inf if exact else self.validation.budget, self.validation.delta
+
+    def with_paths(self, locate: Callable[[Path], Path]) -> "Study":
+        sites = {name: site.with_paths(locate) for name, site in self.sites.items()}
+        keys = ("validator", "model", "valuation", "earlier", "quote")
+        others = {key: table.with_paths(locate) for key in keys if (table := getattr(self, key))}
+        return self.model_copy(update={"sites": sites, **others})
+
+    def not_private_because(self, seed: int | None) -> list[str]:
+        """Why a run of this study has no privacy guarantee; empty when it has one."""
+        private_set = self.validation.protection != "public"
+        reasons = {
+            "it used a seed, and whoever knows the seed can remove the noise": seed is not None,
+            "training added no noise": self.training.epsilon == math.inf,
+            "the validator added no noise": private_set and self.validation.epsilon == math.inf,
+            "its curvature came from all sites' records": self.valuation.curvature == "pooled",
+            "its site values came from retraining on all records": self.site_method == "retrain",
+        }
+        if self.quote:
+            reasons["training added no noise"] = False
+            reasons["the validator added no noise"] &= self.quote.price
+            reasons["the sellers added no noise"] = self.quote.epsilon == math.inf
+        found = [reason for reason, applies in reasons.items() if applies]
+        return (
+            list(dict.fromkeys(found + self.original.not_private_because(seed)))
+            if self.earlier
+            else found
+        )
+
+    def cautions(self) -> list[str]:
+        """Settings that make the guarantee weaker than it looks."""
+        sizes = {"training": (self.training.delta, max(s.units for s in self.sites.values()))}
+        if self.quote:
+            sizes = {"quote": (self.quote.delta, sizes["training"][1])}
+        if self.validation.protection != "public" and (not self.quote or self.quote.price):
+            sizes["validation"] = (self.validation.delta, self.validator.units)
+        return [
+            f"The {table} delta of {delta:g} is too large for a party with {records} records: it "
+            "allows some to be exposed outright. Set it well below 1 / records."
+            for table, (delta, records) in sizes.items()
+            if delta * records >= 1
+        ]
+
+    def public(self, *, defaults: bool = True) -> dict[str, Any]:
+        """The study without what is local to one party: its files and its hardware."""
+        local, table = set(Holding.model_fields), {"public": {"path"}}
+        return self.model_dump(
+            exclude={
+                "device": True,
+                "model": {"weights", "code"},
+                "valuation": table,
+                "quote": {"model": True, **table},
+                "earlier": {"valuation": table},
+                "validator": local,
+                "sites": {"__all__": local},
+            },
+            exclude_defaults=not defaults,
+        )
+
+    def digest(self) -> str:
+        """SHA-256 of the public study. Order counts, as it fixes the model's inputs and outputs.
+
+        Keys at their defaults are left out, so a later version with more keys gets the same hash.
+        """
+        return hashlib.sha256(json.dumps(self.public(defaults=False)).encode()).hexdigest()
+
+    def without_network(self) -> "Study":
+        """The study without addresses and certificates, for parties that make their own."""
+        pins = {"certificate", "address", "dealer"}
+        unwanted: Any = {"validator": pins, "sites": {"__all__": pins}}
+        unwanted |= {"coordinator": True, "dealers": True}
+        return parse_study(self.model_dump(exclude=unwanted, warnings=False))
+
+
+def load_study(path: str | os.PathLike[str]) -> Study:
+    """Read and check a study file. Data paths in it are relative to the file.
+
+    Raises `InputError`, naming the file and key, when the study is wrong.
+    """
+    path = Path(path)
+    folder = path.absolute().parent
+    study = parse(Study, {"name": path.stem, **read_toml(path)}, str(path), folder)
+    return study.with_paths(lambda given: locate(given, folder))
+
+
+def parse_study(given: dict[str, Any], source: str = "study") -> Study:
+    """Check a study given as plain tables, reporting its first problem."""
+    return parse(Study, given, source)

@@ -1,0 +1,121 @@
+"""Site values as a game: which coalitions are scored, what is released, and how to read it.
+
+A coalition's worth to one validation patient is how far its model lowers that patient's loss. A
+Shapley value is linear in these, so each patient has its own vector, which is clipped as one:
+
+    Shapley values   one row of sites, or one for each group of sampled orders
+    alone            each site's worth by itself, over the number of sites
+    worths           for the least core only: every coalition's, scaled to weigh like one row
+
+The groups' spread gives the standard error of sampling, which so needs no release of its own.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import comb
+
+from fedassay.arrays import Array, public_words
+from fedassay.rules import MOST_EXACT_SITES
+from fedassay.study import Study
+from fedassay.valuation.games.exact import members
+
+_GROUPS, _SAMPLED_COALITIONS = 8, 4096
+
+
+@dataclass(frozen=True)
+class Appraisal:
+    """What a release says of the sites, each figure with the deviation of its error."""
+
+    values: Array
+    sds: Array
+    alone: Array | None = None
+    alone_sd: float = 0.0
+    worths: Array | None = None
+    worth_sd: float = 0.0
+
+    def shaken(self, normal: Callable[[tuple[int, ...]], Array]) -> "Appraisal":
+        """Another reading that the noise could as well have given."""
+
+        def moved(figures: Array | None, sd: Array | float) -> Array | None:
+            return None if figures is None else figures + sd * normal(figures.shape)
+
+        values = self.values + self.sds * normal(self.values.shape)
+        alone, worths = moved(self.alone, self.alone_sd), moved(self.worths, self.worth_sd)
+        return Appraisal(values, self.sds, alone, self.alone_sd, worths, self.worth_sd)
+
+
+@dataclass(frozen=True)
+class Coalitions:
+    """`masks` is (coalitions, sites), without the empty one. `rows` maps worths to the rows."""
+
+    masks: Array
+    rows: Array
+    with_worths: bool
+
+    @property
+    def sites(self) -> int:
+        return int(self.masks.shape[1])
+
+    @property
+    def length(self) -> int:
+        return len(self.rows) + len(self.masks) * self.with_worths
+
+    @property
+    def _worth_scale(self) -> float:
+        return 1 / math.sqrt(len(self.masks) * self.sites)
+
+    def vectors(self, worths: Array) -> Array:
+        """(patients, coalitions) to (patients, length)."""
+        rows = worths @ self.rows.T
+        return np.hstack([rows, worths * self._worth_scale]) if self.with_worths else rows
+
+    def read(self, noised: Array, sd: float) -> Appraisal:
+        """`noised` is a mean of `vectors`, with independent noise of deviation `sd`."""
+        *groups, alone = noised[: len(self.rows)].reshape(-1, self.sites)
+        spread = np.var(groups, axis=0, ddof=1) if len(groups) > 1 else np.zeros(self.sites)
+        return Appraisal(
+            np.mean(groups, axis=0),
+            np.sqrt(np.maximum(spread, sd**2) / len(groups)),
+            alone * self.sites,
+            sd * self.sites,
+            noised[len(self.rows) :] / self._worth_scale if self.with_worths else None,
+            sd / self._worth_scale,
+        )
+
+
+def coalitions_of(study: Study) -> Coalitions:
+    return coalitions(len(study.sites), bool(study.market and study.market.rule == "least_core"))
+
+
+@functools.lru_cache(maxsize=4)
+def coalitions(sites: int, with_worths: bool) -> Coalitions:
+    """Every party derives the same ones."""
+    masks, shapley = _all(sites) if sites <= MOST_EXACT_SITES else _sampled(sites)
+    alone = (masks & (masks.sum(axis=1, keepdims=True) == 1)).T / sites
+    return Coalitions(masks, np.vstack([shapley, alone]), with_worths)
+
+
+def _all(sites: int) -> tuple[Array, Array]:
+    masks = members(np.arange(1, 2**sites), sites)
+    others = masks.sum(axis=1, keepdims=True) - masks
+    return masks, (np.where(masks, 1, -1) / (sites * comb(sites - 1, others))).T
+
+
+def _sampled(sites: int) -> tuple[Array, Array]:
+    """Random orders, each also run backwards."""
+    pairs = max(1, _SAMPLED_COALITIONS // (2 * _GROUPS * sites))
+    drawn = public_words("orders", _GROUPS * pairs * sites).reshape(_GROUPS, pairs, sites)
+    forwards = drawn.argsort(axis=2, kind="stable")
+    orders = np.concatenate([forwards, forwards[..., ::-1]], axis=1)
+    prefixes = orders.argsort(axis=2)[:, :, None] <= np.arange(sites)[:, None]
+    listed = np.vstack([prefixes.reshape(-1, sites), np.eye(sites, dtype=bool)])
+    masks, places = np.unique(listed, axis=0, return_inverse=True)
+    places = places[: orders.size].reshape(orders.shape)
+    rows, group = np.zeros((_GROUPS, sites, len(masks))), np.arange(_GROUPS)[:, None, None]
+    np.add.at(rows, (group, orders, places), 1)
+    np.add.at(rows, (group, orders[..., 1:], places[..., :-1]), -1)
+    return masks, rows.reshape(-1, len(masks)) / (2 * pairs)

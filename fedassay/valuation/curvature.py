@@ -1,0 +1,196 @@
+"""The Gauss-Newton curvature of a mean loss: `H = mean of J^T (loss's Hessian in the outputs) J`.
+
+It is the Hessian for a linear model, and the Fisher information for cross-entropy. Unlike a
+network's Hessian it has no negative eigenvalue, so any damping makes it invertible.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fedassay.errors import InputError
+from fedassay.valuation.gradients import Backward, Network
+from fedassay.valuation.models import spans
+
+Batch = tuple[Tensor, Tensor, Tensor]
+"""Inputs, labels, and each record's weight. The weights of all batches add up to 1."""
+
+_PRODUCT_NUMBERS = 1 << 25
+_MOST_OUTPUTS = 128  # Past this, a record's Hessian in the outputs is too large to factor.
+_ENOUGH_ROOTS, _MOST_DRAWS = 50_000, 32
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """The curvature at `point`. `numbers` is about how many one record takes up in a pass."""
+
+    network: Network
+    point: Mapping[str, Tensor]
+    batches: Callable[[], Iterable[Batch]]
+    records: int
+    numbers: int
+
+    @cached_property
+    def size(self) -> int:
+        return sum(each.numel() for each in self.point.values())
+
+    def zeros(self, *shape: int) -> Tensor:
+        return next(iter(self.point.values())).new_zeros(shape)
+
+    @torch.enable_grad()
+    def times(self, vectors: Tensor) -> Tensor:
+        """`H v` for each row v, from two passes back through the model. H is never formed."""
+        total = torch.zeros_like(vectors)
+        for inputs, labels, weights in self.batches():
+            product = self._product(inputs, labels, weights)
+            rows = max(1, _PRODUCT_NUMBERS // (len(labels) * self.numbers + self.size))
+            for part, chunk in zip(total.split(rows), vectors.split(rows), strict=True):
+                part += _mapped(product, chunk.to(self.zeros().dtype))
+        return total
+
+    def passes(self) -> Iterator[tuple[Backward, Tensor]]:
+        """The records' own gradients, with their weights."""
+        for inputs, labels, weights in self.batches():
+            yield self.network.backward(self.point, inputs, labels), weights
+
+    def roots(self) -> Iterator[tuple[Backward, Tensor]]:
+        """Passes whose gradients r have `sum of r r^T = H`, with their records' weights.
+
+        A record has one root for each output. Among many records, a few sums of its roots with
+        random signs stand in for them, which is right on average.
+        """
+        pulled, generator = replace(self.network, loss=_along), np.random.default_rng(0)
+        most = math.ceil(_ENOUGH_ROOTS / self.records)
+        for inputs, labels, weights in self.batches():
+            with torch.no_grad():
+                outputs = self._outputs(self.point, inputs)
+            rooted, width = self._output_root(outputs, labels), outputs[0].numel()
+            if (draws := min(most, _MOST_DRAWS)) < width:
+                signs = np.sign(generator.random((len(outputs), draws, width)) - 0.5)
+                mixes = torch.from_numpy(signs / math.sqrt(draws)).to(outputs.device)
+            else:
+                mixes = (
+                    torch.eye(width, device=outputs.device).double().expand(len(outputs), -1, -1)
+                )
+            for root in (rooted(mixes) * weights.sqrt()[:, None, None]).unbind(dim=1):
+                yield pulled.backward(self.point, inputs, root.to(outputs.dtype)), weights
+
+    @cached_property
+    def mean_eigenvalue(self) -> float:
+        return sum(float(done.squared_norms().sum()) for done, _ in self.roots()) / self.size
+
+    def _outputs(self, point: Mapping[str, Tensor], inputs: Tensor) -> Tensor:
+        outputs = torch.func.functional_call(self.network.model, dict(point), (inputs,))
+        if not (isinstance(outputs, Tensor) and outputs.ndim and len(outputs) == len(inputs)):
+            raise InputError("For curvature, the model must return one tensor, a row per record.")
+        return outputs
+
+    def _product(
+        self, inputs: Tensor, labels: Tensor, weights: Tensor
+    ) -> Callable[[Tensor], Tensor]:
+        point = {name: each.detach().requires_grad_() for name, each in self.point.items()}
+        with sdpa_kernel(SDPBackend.MATH):  # Fused attention has no second derivative.
+            outputs = self._outputs(point, inputs)
+        held, slopes = self._slopes(outputs, labels, weights)
+        # J^T u is linear in u, and its derivative along v is J v.
+        anywhere, leaves = torch.zeros_like(outputs, requires_grad=True), list(point.values())
+        parts = torch.autograd.grad(outputs, leaves, anywhere, create_graph=True, allow_unused=True)
+        used = [n for n, part in enumerate(parts) if part is not None and part.requires_grad]
+        pulled = torch.cat([parts[n].to_dense().flatten() for n in used])
+        places = list(spans(self.network.model).values())
+        entries = torch.cat([torch.arange(places[n].start, places[n].stop) for n in used])
+        entries, leaves = entries.to(pulled.device), [leaves[n] for n in used]
+
+        def product(vector: Tensor) -> Tensor:
+            (pushed,) = torch.autograd.grad(pulled, anywhere, vector[entries], retain_graph=True)
+            (bent,) = torch.autograd.grad(slopes, held, pushed, retain_graph=True)
+            back = torch.autograd.grad(outputs, leaves, bent, retain_graph=True)
+            flat = torch.cat([(x.to_dense() if x.is_sparse else x).flatten() for x in back])
+            return torch.zeros_like(vector).index_put((entries,), flat)
+
+        return product
+
+    @torch.enable_grad()
+    def _slopes(self, outputs: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs as a leaf, and the weighted loss's gradient as a function of it."""
+        held = outputs.detach().requires_grad_()
+        # A model that ends in a log-softmax keeps the loss's curvature inside itself.
+        classes = held.ndim == 2 and held.shape[1] > 1
+        normalised = classes and bool(held.logsumexp(dim=1).abs().max() < 1e-4)
+        losses = self.network.loss(held.log_softmax(dim=1) if normalised else held, labels)
+        (slopes,) = torch.autograd.grad(losses @ weights.to(losses), held, create_graph=True)
+        return held, slopes + 0 * held
+
+    @torch.enable_grad()
+    def _output_root(self, outputs: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
+        """Multiplies rows (records, rows, outputs) by a root of each record's loss Hessian."""
+        held, slopes = self._slopes(outputs, labels, outputs.new_ones(len(outputs)))
+        slopes = slopes.reshape(len(outputs), -1)
+
+        def times(vectors: Tensor) -> Tensor:
+            (bent,) = torch.autograd.grad(slopes, held, vectors.to(slopes), retain_graph=True)
+            return bent.reshape(slopes.shape).double()
+
+        if slopes.shape[1] > _MOST_OUTPUTS:
+            return _structured_root(times, held.detach().reshape(slopes.shape).double())
+        hessians = torch.stack([times(x.expand_as(slopes)) for x in torch.eye(slopes.shape[1])], 1)
+        values, vectors = torch.linalg.eigh(hessians)
+        # The symmetric root does not depend on the signs that eigh happens to choose.
+        root = vectors * values.clamp(min=0).sqrt()[:, None] @ vectors.mT
+        return lambda rows: rows @ root
+
+
+def _structured_root(
+    times: Callable[[Tensor], Tensor], outputs: Tensor
+) -> Callable[[Tensor], Tensor]:
+    """For a Hessian too large to factor, which is diagonal or a multiple of `diag(p) - p p^T`."""
+    probe = torch.randn(outputs.shape[1], generator=torch.Generator().manual_seed(0)).to(outputs)
+    bent, diagonal = times(probe.expand_as(outputs)), times(torch.ones_like(outputs))
+    chances = outputs.softmax(dim=1)
+    plain = chances * (probe - (chances @ probe)[:, None])
+    scales = (bent * plain).sum(dim=1, keepdim=True) / plain.square().sum(dim=1, keepdim=True)
+    scales = scales.nan_to_num(0).clamp(min=0)
+
+    def of_softmax(rows: Tensor) -> Tensor:
+        spread = rows * chances.sqrt()[:, None]
+        return (spread - spread.sum(dim=2, keepdim=True) * chances[:, None]) * scales.sqrt()[
+            :, None
+        ]
+
+    slack = 1e-3 * bent.norm() + 1e-6
+    if (bent - diagonal * probe).norm() <= slack:
+        return lambda rows: rows * diagonal.clamp(min=0).sqrt()[:, None]
+    if (bent - scales * plain).norm() <= slack:
+        return of_softmax
+    raise InputError(
+        f"With more than {_MOST_OUTPUTS} outputs, curvature needs cross-entropy over them, or a "
+        'loss that treats each on its own. Use solver "exact" or "datainf".'
+    )
+
+
+def in_memory(
+    network: Network, point: Mapping[str, Tensor], batch: Batch, *, rows: int, numbers: int
+) -> Curvature:
+    """The curvature of records that are all at hand, taken `rows` at a time."""
+    inputs, labels, weights = batch
+    parts = [each.split(rows) for each in (inputs, labels, weights / weights.sum())]
+    return Curvature(network, point, lambda: zip(*parts, strict=True), len(labels), numbers)
+
+
+def _along(outputs: Tensor, roots: Tensor) -> Tensor:
+    return (outputs.reshape(roots.shape) * roots).sum(dim=1)
+
+
+def _mapped(product: Callable[[Tensor], Tensor], vectors: Tensor) -> Tensor:
+    if len(vectors) > 1:
+        try:
+            return torch.as_tensor(torch.func.vmap(product)(vectors))
+        except (NotImplementedError, RuntimeError):  # An operation that cannot be batched.
+            pass
+    return torch.stack([product(vector) for vector in vectors])

@@ -1,0 +1,1 @@
+"""Cooperative games: one file per method, for any utility over boolean masks of the players."""

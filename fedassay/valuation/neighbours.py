@@ -1,0 +1,87 @@
+"""TKNN-Shapley in a study: records near public points, in the final model's representation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedassay.arrays import Array
+from fedassay.valuation.games.tknn import record_value
+from fedassay.valuation.gradients import BLANK
+from fedassay.valuation.methods import Scorer
+
+
+@dataclass(frozen=True)
+class Neighbourhoods:
+    """`points` are the validation records' representations. One labelled `BLANK` has no record."""
+
+    scorer: Scorer
+    checkpoint: Array
+    points: Array
+    labels: Array
+
+    @classmethod
+    def of(cls, scorer: Scorer, checkpoint: Array, sent: Array) -> "Neighbourhoods":
+        """`sent` has a row for each point: its inputs, and then its label."""
+        with np.errstate(over="ignore"):
+            points = scorer.represented(checkpoint, sent[:, :-1].astype(np.float32))
+        return cls(scorer, checkpoint, points.cpu().numpy(), sent[:, -1])
+
+    @property
+    def used(self) -> int:
+        return max(1, int(np.count_nonzero(self.labels != BLANK)))
+
+    def counts(self, inputs: Array, labels: Array, shares: Array | None = None) -> Array:
+        """For each point, the near records with its label and those without: (points, 2).
+
+        A record adds to at most one of a point's two counts, and a patient's shares add up to 1,
+        so the L2 sensitivity is `sqrt(used)`.
+        """
+        near, match = self._near(inputs, labels)
+        weights = np.ones(len(labels)) if shares is None else shares
+        return np.stack([weights @ (near & match), weights @ (near & ~match)], axis=1)
+
+    def values(
+        self,
+        totals: Array,
+        sd: float,
+        counted: bool,
+        inputs: Array,
+        labels: Array,
+        shares: Array | None = None,
+    ) -> Array:
+        """Each record's mean value over the points, and its deviation: (records, 2).
+
+        `totals` are all sites' counts, with noise of deviation `sd` on each. They include this
+        site's if it was `counted`.
+        """
+        near, match = self._near(inputs, labels)
+        record, point = np.nonzero(near)
+        match, own = match[record, point], counted * (1 if shares is None else shares[record])
+        others = totals[point] - np.stack([own * match, own * ~match], axis=1)
+
+        def value(shift: Array | float) -> Array:
+            return _from_noised(match, others + shift, sd, self.scorer.study.outputs)
+
+        variance = sum(((value(step) - value(-step)) / 2) ** 2 for step in sd * np.eye(2))
+        total, spread = (np.bincount(record, x, len(labels)) for x in (value(0), variance))
+        return np.asarray(np.stack([total, np.sqrt(spread)], axis=1) / self.used)
+
+    def _near(self, inputs: Array, labels: Array) -> tuple[Array, Array]:
+        """A record whose representation is not finite is near no point."""
+        rows = self.scorer.represented(self.checkpoint, inputs)
+        cosines = (rows @ self.scorer.tensor(self.points).T).cpu().numpy()
+        near = cosines >= 1 - self.scorer.study.valuation.radius
+        real = (labels != BLANK)[:, None] & (self.labels != BLANK)
+        return near & real, labels[:, None] == self.labels
+
+
+def _from_noised(match: Array, counts: Array, sd: float, classes: int) -> Array:
+    """A value grows as 1 / count, so a count that the noise took to 0 would outweigh all others.
+
+    Counts below the noise's deviation are therefore filled up to it with evenly spread labels.
+    """
+    agreeing, others = counts.clip(min=0).T
+    lacking = (sd - agreeing - others).clip(min=0)
+    return record_value(
+        match, agreeing + lacking / classes, others + lacking * (1 - 1 / classes), classes
+    )

@@ -1,0 +1,112 @@
+"""Each coalition's worth to each validation record, under `merged`, `per_round` and `retrain`.
+
+A coalition's outputs are the mean of its members' models' outputs, weighted by declared size. For
+a linear model that is the mean of their weights. For a network it is far sounder, since two
+networks trained apart need not use a hidden unit for the same thing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedassay.arrays import Array, public_words
+from fedassay.study import Study
+from fedassay.valuation.coalitions import coalitions_of
+from fedassay.valuation.methods import Scorer
+from fedassay.valuation.models import first_checkpoint, unflatten
+from fedassay.valuation.trajectory import advance, site_weights
+
+
+def solo_start(study: Study) -> Array:
+    """It follows from the study's model alone, so nobody can hide a trained model in it."""
+
+    def signs(shape: tuple[int, ...]) -> Array:
+        return np.asarray(2.0 * (public_words(f"solo {shape}", shape[0]) & 1) - 1)
+
+    return first_checkpoint(study, signs)
+
+
+@dataclass(frozen=True)
+class Play:
+    """Models `start + changes[k]`, which a coalition mixes by its row of `mixes`, if any."""
+
+    start: Array
+    changes: Array
+    mixes: Array | None
+
+    @classmethod
+    def of(cls, study: Study, start: Array, changes: Array, present: Array) -> "Play":
+        """An absent site is a null player, and the others share its weight."""
+        weights = coalitions_of(study).masks * site_weights(study) * present
+        totals = weights.sum(axis=1, keepdims=True)
+        return cls(start, changes, weights / np.where(totals > 0, totals, 1))
+
+
+@dataclass(frozen=True)
+class SiteGame:
+    """A coalition's worth is its drop in loss, summed over the `plays`."""
+
+    scorer: Scorer
+    plays: Sequence[Play]
+
+    @property
+    def numbers_per_row(self) -> int:
+        study = self.scorer.study
+        return len(coalitions_of(study).masks) * (4 + 4 * study.outputs)
+
+    @torch.no_grad()
+    def vectors(self, inputs: Array, labels: Array) -> Array:
+        scorer, network = self.scorer, self.scorer.network()
+        rows, targets = scorer.tensor(inputs), scorer.tensor(labels)
+
+        def outputs(point: Array) -> Tensor:
+            weights = unflatten(network.model, scorer.tensor(point))
+            return torch.as_tensor(
+                torch.func.functional_call(network.model, weights, (rows,))
+            ).double()
+
+        worths = 0.0
+        for play in self.plays:
+            base = outputs(play.start)
+            shifts = torch.stack([outputs(play.start + change) - base for change in play.changes])
+            if play.mixes is not None:
+                shifts = torch.tensordot(scorer.tensor(play.mixes), shifts, dims=1)
+            losses = network.loss((base + shifts).flatten(0, 1), targets.repeat(len(shifts)))
+            worths += (network.loss(base, targets) - losses.view(len(shifts), -1)).T.cpu().numpy()
+        with np.errstate(invalid="ignore", over="ignore"):
+            return coalitions_of(scorer.study).vectors(np.asarray(worths))
+
+
+def retrained(
+    scorer: Scorer, start: Array, blocks: Sequence[Sequence[tuple[Array, ...]]], mask: Array
+) -> Array:
+    """The study's rounds for one coalition, with each step at its expectation and no noise.
+
+    `blocks` has each site's inputs, labels and, where patients have several rows, shares.
+    """
+    study, training = scorer.study, scorer.study.training
+    chosen, weights = np.flatnonzero(mask).tolist(), site_weights(study)[mask]
+    gradients = {k: [(scorer.at(*x[:2]), x[2:]) for x in blocks[k]] for k in chosen}
+    sizes, checkpoint = [site.units for site in study.sites.values()], start
+
+    def update(site: int, point: Array) -> Array:
+        for _ in range(training.local_steps):
+            total = np.zeros(len(point))
+            for at, shares in gradients[site]:
+                clipped = at(point).clipped(training.clip)
+                total += (
+                    (clipped.scaled(scorer.tensor(*shares)) if shares else clipped)
+                    .sum()
+                    .cpu()
+                    .numpy()
+                )
+            point = (point - training.learning_rate / sizes[site] * total).astype(np.float32)
+        return np.asarray(point - checkpoint)
+
+    for _ in range(training.rounds):
+        updates = np.array([update(site, checkpoint) for site in chosen])
+        checkpoint = advance(checkpoint, updates, weights / weights.sum())
+    return checkpoint

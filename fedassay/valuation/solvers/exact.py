@@ -1,0 +1,46 @@
+"""The curvature as a dense matrix."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fedassay.errors import InputError
+from fedassay.valuation.curvature import Curvature
+from fedassay.valuation.solvers.spectrum import Function, Solver, Spectrum, damping_for
+from fedassay.valuation.transport import Operator
+
+
+def dense(curvature: Curvature) -> Tensor:
+    return curvature.times(curvature.zeros(curvature.size, curvature.size).fill_diagonal_(1))
+
+
+def inverse(curvature: Curvature, solver: Solver) -> Operator:
+    return invert(dense(curvature), solver, curvature.records)
+
+
+def invert(matrix: Tensor, solver: Solver, records: int) -> Operator:
+    damped = matrix.to(torch.float64, copy=True)
+    damping = damping_for(solver, float(damped.diagonal().mean()), len(matrix) / records)
+    damped.diagonal().add_(damping)
+    factor, failed = torch.linalg.cholesky_ex(damped)
+    if failed:
+        raise InputError(
+            f"With damping {damping:g} the curvature cannot be inverted: rounding, or a loss that "
+            "is not convex in the outputs, leaves it a negative eigenvalue. Raise `damping`."
+        )
+    return partial(_solve, factor)
+
+
+def _solve(factor: Tensor, vectors: Tensor) -> Tensor:
+    return torch.cholesky_solve(vectors.double().T, factor).T.to(vectors.dtype)
+
+
+def spectrum(curvature: Curvature, _: Solver) -> Spectrum:
+    matrix = dense(curvature)
+    values, basis = torch.linalg.eigh(matrix.double())
+    return partial(_apply, values.clamp(min=0), basis.to(matrix.dtype))
+
+
+def _apply(values: Tensor, basis: Tensor, function: Function, vectors: Tensor) -> Tensor:
+    return (vectors @ basis * function(values).to(vectors.dtype)) @ basis.T

@@ -1,0 +1,51 @@
+"""What the solvers share: their settings, and curvature that is known by its eigenvalues."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedassay.errors import InputError
+from fedassay.valuation.curvature import Curvature
+
+Function = Callable[[Tensor], Tensor]
+"""A function of eigenvalues, entry by entry."""
+
+Spectrum = Callable[[Function, Tensor], Tensor]
+"""`f(H) v` for each row v."""
+
+# Damping as a share of the mean eigenvalue, where nothing better is known.
+USUAL_DAMPING = 0.1
+
+
+@dataclass(frozen=True)
+class Solver:
+    """`complain` is told when an answer is too rough to trust."""
+
+    name: str
+    damping: float | None
+    iterations: int | None
+    complain: Callable[[str], None]
+
+
+def require_curved(mean_eigenvalue: float) -> float:
+    if not 0 < mean_eigenvalue < float("inf"):
+        raise InputError(
+            f"The curvature's mean eigenvalue is {mean_eigenvalue:g}. A loss that is linear or "
+            'flat at this model has none: use solver "datainf" or method "tracin".'
+        )
+    return mean_eigenvalue
+
+
+def damping_for(solver: Solver, mean_eigenvalue: float, per_record: float) -> float:
+    """By default, from a tenth of the mean eigenvalue up to all of it.
+
+    `per_record` is the curvature's size over the records behind it. The larger that is, the
+    further its small eigenvalues fall below the true ones, and the more damping they need.
+    """
+    usual = min(1.0, max(USUAL_DAMPING, per_record)) * require_curved(mean_eigenvalue)
+    return usual if solver.damping is None else solver.damping
+
+
+def damping_of(curvature: Curvature, solver: Solver) -> float:
+    return damping_for(solver, curvature.mean_eigenvalue, curvature.size / curvature.records)

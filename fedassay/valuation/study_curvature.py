@@ -1,0 +1,80 @@
+"""The stages of a study's method, from whichever records the study says give the curvature."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fedassay import catalog
+from fedassay.arrays import Array
+from fedassay.sizing import parameter_count
+from fedassay.study import Study
+from fedassay.valuation import influence, source, trak
+from fedassay.valuation.curvature import Curvature, in_memory
+from fedassay.valuation.methods import Scorer
+from fedassay.valuation.models import unflatten
+from fedassay.valuation.solvers.spectrum import Solver
+from fedassay.valuation.transport import Stage
+
+Held = tuple[Array, Array, Array]
+"""Inputs, labels and weights."""
+
+BATCH_NUMBERS = 1 << 23
+
+
+def unfitted_curvature(study: Study) -> float:
+    """Descent whose learning rates add up to T leaves curvature below 1 / T unfitted."""
+    training = study.training
+    return 1 / (training.learning_rate * training.local_steps * training.rounds)
+
+
+def curvature_of(
+    scorer: Scorer, records: Held, *, more_numbers: int = 0
+) -> Callable[[Array], Curvature]:
+    """As a function of the point. A record may take up `more_numbers` than in a plain pass."""
+    network, numbers = scorer.network(), scorer.footprint()
+    inputs, labels, weights = map(scorer.tensor, records)
+    return lambda point: in_memory(
+        network,
+        unflatten(network.model, scorer.tensor(point)),
+        (inputs, labels, weights),
+        rows=max(1, BATCH_NUMBERS // (numbers + more_numbers)),
+        numbers=numbers,
+    )
+
+
+def stages(
+    scorer: Scorer,
+    records: Held,
+    centres: Array,
+    final: Array,
+    *,
+    complain: Callable[[str], None],
+    reusable: bool,
+) -> list[Stage]:
+    """`centres` has a point for each stretch.
+
+    `reusable` stages can be applied to any number of rows without reading the records again.
+    """
+    study, rules, size = scorer.study, scorer.study.valuation, parameter_count(scorer.study)
+    written = rules.solver == "datainf" or (rules.method == "trak" and not rules.sketch)
+    at = curvature_of(scorer, records, more_numbers=size * written)
+    name, damping = catalog.choose_solver(rules.solver, size), rules.damping
+    per_round = study.training.learning_rate * study.training.local_steps
+    if rules.method == "influence" and name != "datainf":
+        damping = damping or unfitted_curvature(study)
+    solver = Solver(name, damping, rules.iterations, complain)
+    if rules.method == "trak":
+        return [trak.stage(at(final), solver, partial(scorer.sketched, stretch=0))]
+    if rules.method == "source":
+        segments = zip(centres, study.stretches, strict=True)
+        return [source.stage(at(point), solver, per_round * len(x)) for point, x in segments]
+    stage = influence.stage(at(final), solver)
+    if reusable and name not in catalog.SPECTRAL:
+        return [Stage(partial(_times, stage.respond(torch.eye(size, device=scorer.device))))]
+    return [stage]
+
+
+def _times(matrix: Tensor, rows: Tensor) -> Tensor:
+    return rows @ matrix
