@@ -1,0 +1,244 @@
+"""`fedassay.release`: a site publishes from its record values."""
+
+import csv
+import math
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedassay.data.public_cohorts import cohort_names
+from fedassay.deployment import network
+from fedassay.deployment.policy import load_config, open_ledger
+from fedassay.documents import parse
+from fedassay.errors import InputError, RefusedError, StudyWarning
+from fedassay.federation.folders import LEDGER
+from fedassay.files import make_folder, read_json, read_study, write_csv, write_json
+from fedassay.nodes.publishing.forms import Publication
+from fedassay.nodes.publishing.request import Request
+from fedassay.nodes.publishing.rows import Rows
+from fedassay.sections import LARGEST_EPSILON
+from fedassay.secure.gate import Gate
+from fedassay.secure.identity import load_identity
+from fedassay.secure.ledger import Budget, Ledger
+from fedassay.study import Study
+from fedassay.text import listing, read_text, suggestion
+
+Place = str | os.PathLike[str]
+
+
+def release(
+    folder: Place,
+    form: str,
+    *,
+    epsilon: float,
+    config: Place | None = None,
+    anyway: bool = False,
+    dry_run: bool = False,
+    **options: Any,
+) -> pd.DataFrame:
+    """Publish from a site's record values, charging its ledger. The same request is free again.
+
+    Args:
+        folder: The site's own results. The release is written to `published` in it.
+        form: `histogram`, `quantiles`, `means`, `top`, `top-value`, `above`, `ranking` or `vector`.
+        epsilon: What this release costs each of the site's patients.
+        config: A deployed node's configuration, which has its ledger and lifetime budget.
+        anyway: Publish even though the result is expected to be mostly noise.
+        dry_run: Spend nothing, and return an empty frame with the `attrs`.
+        **options: `delta`, `clip`, and the form's own: `bins`, `quantiles`, `by`, `threshold`,
+            `count`, or `ids` as a list or a file.
+
+    Returns:
+        The published table. Its `attrs` have `signal_to_noise`, `epsilon`, `delta` and `path`.
+
+    Raises:
+        InputError: An argument is wrong. Nothing was spent.
+        RefusedError: The method, the budget or the expected noise forbids it. Nothing was spent.
+    """
+    planned = Planned.of(Path(folder), form, epsilon, Path(config) if config else None, options)
+    if dry_run:
+        return planned.described(pd.DataFrame())
+    return planned.publish(anyway=anyway)
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A release that has been checked, and has cost nothing yet."""
+
+    folder: Path
+    study: Study
+    summary: dict[str, Any]
+    request: Request
+    rows: Rows
+    gate: Gate
+    lifetime: Budget
+
+    @classmethod
+    def of(
+        cls, folder: Path, form: str, epsilon: float, config: Path | None, options: dict[str, Any]
+    ) -> "Planned":
+        summary = read_json(path) if (path := folder / "summary.json").is_file() else {}
+        if "site" not in summary:
+            raise InputError(f"{folder}: is not a site's finished results, such as run/sites/NAME.")
+        study = read_study(folder)
+        _require_own_values(study)
+        request = _request(study, {"form": form, "epsilon": epsilon, **options})
+        ledger, lifetime = _ledger(study, summary["site"], folder, config)
+        if request.delta * (patients := study.sites[summary["site"]].units) >= 1:
+            raise InputError(
+                f"`delta` must be well below 1 / {patients:,}, or some patients may be exposed."
+            )
+        rows = Rows.load(folder)
+        if absent := set(request.ids) - set(rows.ids):
+            # Only to the site's own steward, who may have the wrong file.
+            message = f"Listed ids with no value here get zero plus noise: {len(absent):,} of them."
+            warnings.warn(message, StudyWarning, stacklevel=3)
+        run = request.digest(
+            study.digest(), rows.scoring if study.earlier else summary["trajectory"]
+        ).hex()
+        ledger.require_room(run, Budget(request.epsilon, request.spent_delta), lifetime)
+        return cls(
+            folder, study, summary, request, rows, Gate(ledger, run, summary["site"]), lifetime
+        )
+
+    @property
+    def patients(self) -> int:
+        return self.study.sites[self.summary["site"]].units
+
+    def signal(self, request: Request | None = None) -> float:
+        return (request or self.request).signal_to_noise(
+            self.patients, self.study.units, cohort_names(self.study)
+        )
+
+    def described(self, frame: pd.DataFrame) -> pd.DataFrame:
+        request = self.request
+        frame.attrs |= {"signal_to_noise": self.signal(), "epsilon": request.epsilon}
+        frame.attrs |= {"delta": request.spent_delta, "private": self.summary["private"]}
+        return frame
+
+    def publish(self, *, anyway: bool) -> pd.DataFrame:
+        study, request, gate = self.study, self.request, self.gate
+        if self.signal() < 1 and not anyway:
+            raise RefusedError(
+                f"This would be mostly noise: the expected signal-to-noise is {self.signal():.2g}. "
+                f"{self.advice()} To publish it all the same, pass --anyway."
+            )
+        rows, home = self.rows, self.folder / "published"
+        make_folder(home)
+        gate.reserve(
+            study.digest(), request.plan, delta=request.spent_delta, lifetime=self.lifetime
+        )
+        made = Publication(gate, request, rows, cohort_names(study), self.patients, study.units)
+        frame = self.described(pd.DataFrame(made.table()))
+        frame.attrs |= {"epsilon": gate.spent().epsilon, "clip": made.clip}
+        path, table = home / f"{request.form}-{gate.run[:8]}.csv", frame.to_dict("list")
+        write_csv(path, {str(name): column for name, column in table.items()})
+        about = {"study": study.digest(), "site": self.summary["site"], **frame.attrs}
+        asked = request.model_dump(exclude_defaults=True)
+        write_json(path.with_suffix(".json"), {**about, "request": asked, "table": table})  # type: ignore[dict-item]
+        frame.attrs["path"] = path
+        return frame
+
+    def advice(self) -> str:
+        """The finest coarser form that would work at this epsilon, or else the epsilon to use."""
+        request, cohorts = self.request, cohort_names(self.study)
+        if request.clip and self.signal(request.model_copy(update={"clip": None})) >= 1:
+            return "The clip is far wider than values usually are. Narrow it, or leave it out."
+        column = min(request.by or cohorts, key=lambda name: len(cohorts[name]))
+        coarser: list[dict[str, Any]] = [{"form": "means", "by": (column,)}]
+        coarser += [{"form": "histogram", "bins": bins} for bins in (10, 5, 3)]
+        coarser += [{"form": "top", "by": (column,)}, {"form": "histogram", "bins": 2}]
+        for choice in coarser:
+            other = Request(**request.model_dump(include={"epsilon", "delta", "clip"}), **choice)
+            if (ratio := self.signal(other)) >= 1:
+                flag = f"--by {column}" if "by" in choice else f"--bins {choice['bins']}"
+                return f"Form {other.form} with {flag} would have {ratio:.2g}."
+        epsilon = request.epsilon
+        while self.signal(other.model_copy(update={"epsilon": epsilon})) < 1:
+            if (epsilon := 2 * epsilon) > LARGEST_EPSILON:
+                return "No form would work at a site this small."
+        return f"No form works at this epsilon. A histogram with --bins 2 would at {epsilon:g}."
+
+
+def _require_own_values(study: Study) -> None:
+    rules = study.valuation
+    if not rules.publishable:
+        through = "neighbour counts" if rules.by_neighbours else f"{rules.curvature} curvature"
+        raise RefusedError(
+            f"Through its {through}, each of these values depends on other patients, so no clip "
+            'bounds what one patient changes. Value the run again with "in_run_shapley", or with '
+            'curvature = "public", and publish from that.'
+        )
+
+
+def _request(study: Study, given: dict[str, Any]) -> Request:
+    given = {name: x.item() if isinstance(x, np.generic) else x for name, x in given.items()}
+    if isinstance(by := given.get("by"), str):
+        given["by"] = [by]
+    elif isinstance(by, list | tuple):  # Another order would be charged as another request.
+        given["by"] = sorted(by, key=str)
+    if given["form"] == "vector" and not study.table.id:
+        raise InputError(
+            "Form 'vector' needs [table] id. Without it a record is named by its row, which "
+            "changes when another patient is added."
+        )
+    if isinstance(ids := given.get("ids"), str | os.PathLike):
+        given["ids"] = _read_ids(Path(ids), study.table.id or "id")
+    elif isinstance(ids, pd.DataFrame | Mapping):
+        raise InputError("release: `ids` must be a list, one column or a file, not a whole table.")
+    elif isinstance(ids, Iterable):
+        given["ids"] = [str(each).strip() for each in ids]
+    request, cohorts = parse(Request, given, "release"), cohort_names(study)
+    if request.epsilon == math.inf:
+        raise InputError("release: `epsilon` must be finite. The exact values are in values.csv.")
+    for column in (name for name in request.by if name not in cohorts):
+        raise InputError(
+            f"release: {column!r} has no public cohorts. The study's columns are "
+            f"{listing(cohorts)}.{suggestion(column, cohorts)}"
+        )
+    if (request.count or 0) > (most := sum(len(cohorts[name]) for name in request.by)):
+        raise InputError(f"release: `count` is more than the {most} cohorts.")
+    return request
+
+
+def _read_ids(path: Path, column: str) -> Sequence[str]:
+    """One id to a line, or a table that has the id column."""
+    lines = [line for line in read_text(path).splitlines() if line.strip()]
+    for mark in ",;\t|":
+        header, *rows = list(csv.reader(lines, delimiter=mark, skipinitialspace=True)) or [[]]
+        names = [name.strip().casefold() for name in header]
+        for at in (names.index(name) for name in (column.casefold(), "id") if name in names):
+            return [row[at].strip() for row in rows if row[at:] and row[at].strip()]
+    if lines and any(2 * sum(mark in line for line in lines) > len(lines) for mark in ",;\t|"):
+        raise InputError(f"{path}: has several columns, and its first line heads none {column!r}.")
+    if not lines:
+        raise InputError(f"{path}: has no ids.")
+    return [line.strip().strip('"') for line in lines]
+
+
+def _ledger(study: Study, site: str, folder: Path, config: Path | None) -> tuple[Ledger, Budget]:
+    """A deployed site's ledger and budget, or a simulated one's, which has no lifetime budget."""
+    if config:
+        settings = load_config(config)
+        if study.coordinator:
+            network.role_of(study, load_identity(settings.key), [f"site {site}"], f"site {site}")
+        ledger, lifetime = (
+            open_ledger(settings),
+            Budget(settings.policy.epsilon, settings.policy.delta),
+        )
+    elif (folder / LEDGER).is_file() and study.on_one_machine:
+        ledger, lifetime = Ledger(folder / LEDGER), Budget(math.inf, math.inf)
+    else:
+        raise InputError(f"{folder}: give this node's configuration with --config, for its ledger.")
+    if not {study.digest(), study.original.digest()} & {
+        *ledger.approvals(),
+        *ledger.reservations(),
+    }:
+        raise InputError(f"{ledger.path}: knows nothing of this study, so it is not this site's.")
+    return ledger, lifetime
