@@ -1,0 +1,65 @@
+"""What a client's folder keeps of an explanation, to publish from later."""
+
+import secrets
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from fedassay.documents import parse
+from fedassay.errors import InputError
+from fedassay.federation.folders import LEDGER
+from fedassay.files import make_folder, read_json, write_json
+from fedassay.sections import Finite, Section
+from fedassay.secure.ledger import Ledger
+
+_NAME = "explanation.json"
+
+
+class Kept(Section):
+    """Only `values` depends on the record, and `explains` if `label_from_record`.
+
+    The random `token` names the explanation in its ledger. A linear model has `bounds`.
+    """
+
+    study: str
+    model: str
+    explains: str
+    coalitions: int
+    not_private_because: list[str]
+    baseline: Annotated[dict[str, str], Field(min_length=1)]
+    own_baseline: bool
+    label_from_record: bool
+    unit: Annotated[Finite, Field(gt=0)]
+    bounds: list[tuple[Finite, Finite]] | None
+    values: list[Finite]
+    token: str = Field(default_factory=lambda: secrets.token_hex(16))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if any(x is not None and len(x) != len(self.baseline) for x in (self.values, self.bounds)):
+            raise ValueError("`values` and `bounds` must have one entry for each feature")
+        return self
+
+    def save(self, folder: Path) -> None:
+        if not (folder / _NAME).exists():
+            Ledger(folder / LEDGER, create=True)
+        write_json(folder / _NAME, self.model_dump())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Kept":
+        if not (path := folder / _NAME).is_file():
+            raise InputError(f"{folder}: has no {_NAME}. Give the --out of `fedassay explain`.")
+        stored = {name: each for name, each in read_json(path).items() if name != "format"}
+        return parse(cls, {"token": None} | stored, f"{path} is damaged")
+
+
+def claim(out: Path, overwrite: bool) -> None:
+    """The folder will show the record, so it is closed to other users."""
+    names = {each.name for each in out.iterdir()} if out.is_dir() else set()
+    if names and _NAME not in names:
+        raise InputError(f"{out}: the output folder holds something else. Choose another.")
+    if names and not overwrite:
+        raise InputError(f"{out}: already has an explanation. Choose another, or pass --overwrite.")
+    make_folder(out, mode=0o700)
+    out.chmod(0o700)

@@ -1,0 +1,133 @@
+"""The client's one record, and the baseline, as the study encodes them."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedassay.arrays import Array
+from fedassay.data.cells import MISSING
+from fedassay.data.encoding import Encoder
+from fedassay.data.selection import in_study_terms, own_rows
+from fedassay.data.tables import Table
+from fedassay.documents import read_toml
+from fedassay.errors import InputError, Problems
+from fedassay.sections import Feature, Holding
+from fedassay.study import Study
+from fedassay.text import listing, loose, read_text, suggestion
+
+Given = Mapping[str, Any] | pd.Series | pd.DataFrame | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Record:
+    """`shown` has each feature's value in words, and `cautions` say where that was not as given."""
+
+    inputs: Array
+    shown: list[str]
+    cautions: tuple[str, ...] = ()
+
+
+def middle(study: Study) -> Record:
+    """The usual baseline: each number at the middle of its range, and all levels in equal parts."""
+    shown = [_shown(each, 0) if each.range else "any" for each in study.features.values()]
+    return Record(np.zeros(study.inputs), shown)
+
+
+def read_record(
+    study: Study, given: Given, title: str, *, row: int | None = None, ignore_others: bool = False
+) -> Record:
+    names, problems = list(study.features), Problems()
+    table, decimal = _table(study, given, title)
+    if row is not None:
+        if type(row) is not int or not 1 <= row <= len(table):
+            raise InputError(f"{table.path}: has rows 1 to {len(table)}, and no row {row!r}.")
+    elif len(table) != 1:
+        raise InputError(
+            f"{table.path}: has {len(table)} rows, and {title} must be one."
+            + " Choose it with --row." * (title == "the record" and len(table) > 1)
+        )
+    layout = study.table
+    others = [study.label.column, layout.id, layout.patient, *(layout.columns or ())]
+    known = {loose(name) for name in (*names, *others, "") if name is not None}
+    for name in () if ignore_others else table.names:
+        if loose(name) not in known:
+            hint = f" The features are {listing(names)}. To skip others, pass --ignore-others."
+            problems.append(
+                f"{table.path}: unknown feature {name!r}.{suggestion(name, names) or hint}"
+            )
+    table = in_study_terms(table, study, Holding(), names, problems)
+    problems.raise_any()
+    encoder = Encoder(study, table.where(np.arange(len(table)) == (row or 1) - 1), decimal)
+    columns = [encoder.feature(name) for name in names]
+    changes = {
+        "numbers outside the study's range were clamped": list(+encoder.clamped),
+        "empty values are explained as missing": list(+encoder.missing),
+    }
+    cautions = tuple(f"In {title}, {words}: {listing(x)}." for words, x in changes.items() if x)
+    shown = [_shown(x, y[0]) for x, y in zip(study.features.values(), columns, strict=True)]
+    return Record(encoder.joined(columns)[0].astype(np.float64), shown, cautions)
+
+
+def _table(study: Study, given: Given, title: str) -> tuple[Table, str | None]:
+    """The rows, and their decimal mark if that is known."""
+    path = Path(title)
+    if isinstance(given, str | os.PathLike):
+        if (path := Path(given)).suffix.lower() not in (".json", ".toml"):
+            return own_rows(study, Holding(path=path), title, list(study.features)), None
+        given = read_toml(path) if path.suffix.lower() == ".toml" else _read_json(path)
+    if isinstance(given, pd.DataFrame):
+        names, rows = list(given), given.astype(object).to_numpy().tolist()
+    elif isinstance(given, Mapping | pd.Series):
+        names, rows = list(given.keys()), [[value for _, value in given.items()]]
+    else:
+        raise InputError(
+            f"{path}: must give each feature's value by its name, but is a {type(given).__name__}."
+        )
+    cells = [["" if pd.isna(cell) is True else str(cell) for cell in each] for each in rows]
+    return Table.of_rows(path, list(map(str, names)), cells), "."
+
+
+def _read_json(path: Path) -> Any:
+    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            raise ValueError("a name is given twice")
+        return found
+
+    try:
+        return json.loads(read_text(path), object_pairs_hook=once_each)
+    except InputError:
+        raise
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path}: not valid JSON: {error}.") from None
+
+
+def _shown(feature: Feature, value: float) -> str:
+    if feature.levels:
+        return "missing" if value == MISSING else feature.levels[int(value)]
+    low, high = feature.range or ()
+    number = round((low + high + value * (high - low)) / 2, 12 - int(np.log10(high - low)))
+    return "missing" if np.isnan(value) else f"{number + 0:.10g}"
+
+
+def owners(study: Study) -> Array:
+    """The feature that each of the model's inputs belongs to."""
+    return np.repeat(np.arange(len(study.features)), [x.width for x in study.features.values()])
+
+
+def corners(study: Study) -> Array:
+    """Encoded records in which every feature takes each level or each end of its range, or is
+    missing. Whatever a feature's value, its inputs lie between those that it has here."""
+    features = study.features.values()
+    count = 1 + max(len(each.levels or ()) or 2 for each in features)
+    columns = [
+        np.resize([np.nan, -1, 1] if each.range else np.arange(MISSING, each.width), count)
+        for each in features
+    ]
+    blank = Table.of_rows(Path(), [], [[]] * count)
+    return Encoder(study, blank, None).joined(columns).astype(np.float64)

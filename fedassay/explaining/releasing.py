@@ -1,0 +1,177 @@
+"""`fedassay.release_explanation`: a client publishes from an explanation that it has kept."""
+
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedassay.documents import parse
+from fedassay.errors import InputError, RefusedError, StudyWarning
+from fedassay.explaining import forms
+from fedassay.explaining.forms import USUAL_CLIP, Limits, Wanted
+from fedassay.explaining.kept import Kept
+from fedassay.federation.folders import LEDGER
+from fedassay.files import make_folder, read_json, write_csv, write_json
+from fedassay.secure.gate import Gate
+from fedassay.secure.ledger import Budget, Ledger, total
+
+_BUDGET = "budget.json"
+_TOKEN_EPSILON = 20  # Past this, the guarantee rules out next to nothing.
+_ABOUT = {"study", "model", "explains", "coalitions", "baseline", "not_private_because"}
+
+
+def release_explanation(
+    folder: str | os.PathLike[str],
+    form: str,
+    *,
+    epsilon: float,
+    budget: float | None = None,
+    public_baseline: bool = False,
+    anyway: bool = False,
+    dry_run: bool = False,
+    **options: Any,
+) -> pd.DataFrame:
+    """Publish from an explanation, charging the ledger in its folder. A repeat is free.
+
+    Args:
+        folder: The `out` of `explain`. The release is written to `published` in it.
+        form: `top`, `top-value`, `above`, `ranking` or `vector`.
+        epsilon: What this release costs the patient.
+        budget: The most that the ledger's epsilons may add up to. Later releases keep it.
+        public_baseline: Confirm that a baseline of your own may be published, as it will be.
+        anyway: Publish even though the result is expected to be mostly noise.
+        dry_run: Spend nothing, and return an empty frame with the `attrs`.
+        **options: `neighbours` (`record`, the default, or `feature`), `delta`, `clip`, and the
+            form's own `threshold` or `count`.
+
+    Returns:
+        The published table. Its `attrs` have `signal_to_noise`, `epsilon`, `delta`, `neighbours`,
+        `clip`, `note` and, once published, `path` and the ledger's `total_epsilon`.
+
+    Raises:
+        InputError: An argument is wrong. Nothing was spent.
+        RefusedError: The budget or the expected noise forbids it. Nothing was spent.
+    """
+    kept = Kept.load(home := Path(folder))
+    wanted = parse(Wanted, {"form": form, "epsilon": epsilon, **options}, "release")
+    limits, lifetime = _limits(wanted, kept), _lifetime(home, budget)
+    _check(wanted, kept, limits, public_baseline)
+    priced, facts = wanted.priced, _facts(wanted, limits)
+    # The mechanism names the request, so `above` at any threshold and `vector` share one draw.
+    run = priced.digest(
+        kept.token, str(limits.clip if limits.bounds is None else wanted.neighbours)
+    )
+    if not (home / LEDGER).is_file():
+        raise RefusedError(f"{home / LEDGER}: the ledger is gone, and what was spent with it.")
+    ledger = Ledger(home / LEDGER)
+    ledger.require_room(run.hex(), Budget(wanted.epsilon, priced.spent_delta), lifetime)
+    if dry_run:
+        frame = pd.DataFrame()
+        frame.attrs |= facts
+        return frame
+    signal = facts["signal_to_noise"]
+    if signal < 1 and not anyway and run.hex() not in ledger.reservations():
+        raise RefusedError(
+            f"This would be mostly noise: the expected signal-to-noise is {signal:.2g}. "
+            f"{_advice(wanted, kept)} To publish it all the same, pass --anyway."
+        )
+    make_folder(home / "published")
+    if budget is not None:
+        write_json(home / _BUDGET, {"epsilon": budget})
+    gate = Gate(ledger, run.hex(), "client")
+    gate.reserve(kept.study, priced.plan, delta=priced.spent_delta, lifetime=lifetime)
+    made, names = forms.publish(gate, wanted, limits, np.array(kept.values)), list(kept.baseline)
+    table = {"feature": [names[place] for place in made["places"]]}
+    table |= {name: made[name].tolist() for name in ("value", "value_sd") if name in made}
+    facts["epsilon"], asked = gate.spent().epsilon, wanted.model_dump(exclude_defaults=True)
+    path = home / "published" / f"{form}-{priced.digest(kept.token, str(asked)).hex()[:8]}.csv"
+    write_csv(path, table | ({"note": [x] * len(made["places"])} if (x := facts["note"]) else {}))
+    about = kept.model_dump(include=_ABOUT) | {"private": not kept.not_private_because}
+    write_json(path.with_suffix(".json"), {**about, **facts, "request": asked, "table": table})
+    spent = total([each.budget for each in ledger.reservations().values()]).epsilon
+    for caution in _cautions(kept, spent):
+        warnings.warn(caution, StudyWarning, stacklevel=2)
+    frame = pd.DataFrame(table)
+    frame.attrs |= facts | {"path": path, "total_epsilon": spent}
+    return frame
+
+
+def _limits(wanted: Wanted, kept: Kept) -> Limits:
+    if kept.bounds is not None and wanted.clip is None:
+        return Limits.box(np.array(kept.bounds).T, wanted.neighbours)
+    return Limits.ball(len(kept.values), wanted.clip or USUAL_CLIP * kept.unit, kept.unit)
+
+
+def _lifetime(home: Path, given: object) -> Budget:
+    budget, source = given, "release: `budget`"
+    if given is None:
+        stored = read_json(path).get("epsilon", 0) if (path := home / _BUDGET).exists() else None
+        budget, source = math.inf if stored is None else stored, f"{path}: `epsilon`"
+    if isinstance(budget, bool) or not isinstance(budget, int | float) or not budget > 0:
+        raise InputError(f"{source} must be a positive number, but is {budget!r}.")
+    return Budget(budget, math.inf)
+
+
+def _check(wanted: Wanted, kept: Kept, limits: Limits, public_baseline: bool) -> None:
+    if wanted.epsilon == math.inf:
+        raise InputError("release: `epsilon` must be finite. The exact table is explanation.csv.")
+    if (wanted.count or 0) > len(kept.values):
+        raise InputError(f"release: `count` is more than the {len(kept.values)} features.")
+    largest = limits.clip if limits.bounds is None else np.abs(limits.bounds).max()
+    if wanted.threshold and wanted.threshold >= largest:
+        raise InputError(
+            f"release: only noise could pass this `threshold`. No size exceeds {largest:.3g}."
+        )
+    if kept.label_from_record:
+        raise InputError(
+            "This explains the predicted class, and naming that would give the prediction away. "
+            "Explain the record again with --label, chosen without regard to it."
+        )
+    if kept.own_baseline and not public_baseline:
+        raise InputError(
+            "A release shows the baseline with no noise. If yours is public, and was chosen "
+            "without regard to this patient, pass --public-baseline."
+        )
+
+
+def _facts(wanted: Wanted, limits: Limits) -> dict[str, Any]:
+    clip = limits.clip if limits.bounds is None else None
+    note = f"Before the noise, the explanation was scaled to a norm of at most {limits.clip:g}."
+    return {
+        "signal_to_noise": forms.signal_to_noise(wanted, limits),
+        "neighbours": wanted.neighbours,
+        "epsilon": wanted.epsilon,
+        "delta": wanted.priced.spent_delta,
+        "clip": clip,
+        "note": note if clip and wanted.has_values else None,
+    }
+
+
+def _cautions(kept: Kept, spent: float) -> list[str]:
+    found = []
+    if kept.not_private_because:
+        found.append(
+            "The release shows something of the model, whose run is not private: "
+            f"{'; '.join(kept.not_private_because)}."
+        )
+    if spent > _TOKEN_EPSILON:
+        found.append(f"At a total epsilon of {spent:.3g}, the guarantee protects next to nothing.")
+    return found
+
+
+def _advice(wanted: Wanted, kept: Kept) -> str:
+    """The cheapest coarse form that would work, hiding as much as was asked if that can be."""
+    for neighbours in dict.fromkeys([wanted.neighbours, "feature"]):
+        for epsilon in (1, 2, 5, 10, _TOKEN_EPSILON):
+            for form in ("top", "vector"):
+                keys = {"form": form, "epsilon": epsilon, "neighbours": neighbours}
+                other = Wanted.model_validate(keys | {"clip": wanted.clip})
+                if forms.signal_to_noise(other, _limits(other, kept)) >= 1:
+                    return (
+                        f"{' '.join(f'--{x} {y}' for x, y in keys.items())} would pass its noise."
+                    )
+    return f"No form works up to epsilon {_TOKEN_EPSILON}: control who sees the exact one instead."
