@@ -1,0 +1,100 @@
+"""A finished run of a study in this process, with its parties still at hand."""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+from fedassay.arrays import Arrays
+from fedassay.audit.stand_ins import StandIn
+from fedassay.data.records import Records
+from fedassay.federation.folders import Folders
+from fedassay.federation.in_process import DirectGrid
+from fedassay.federation.loopback import federation
+from fedassay.federation.progress import quiet
+from fedassay.federation.results import Result
+from fedassay.federation.server_app import Coordinator
+from fedassay.federation.trajectory_files import TrajectoryFolder
+from fedassay.nodes.releases import validator_plan
+from fedassay.nodes.scoring import Scoring
+from fedassay.nodes.signed_run import SignedRun
+from fedassay.nodes.site import Site
+from fedassay.nodes.validator import Releases, Validator
+from fedassay.nodes.workers import in_process
+from fedassay.secure.ledger import Budget
+from fedassay.study import Study, parse_study
+
+UNLIMITED = Budget(math.inf, 0.0)
+
+
+def changed(study: Study, **tables: dict[str, Any]) -> Study:
+    given = study.model_dump()
+    return parse_study(given | {name: given[name] | keys for name, keys in tables.items()})
+
+
+@dataclass(frozen=True)
+class Copy:
+    """`seed` is for the attacks' own trials."""
+
+    study: Study
+    sites: list[Site]
+    validator: Validator
+    run: SignedRun
+    result: Result
+    seed: int | None
+
+    @property
+    def shown(self) -> Arrays:
+        return {"checkpoints": self.run.trajectory.checkpoints, "present": self.run.present}
+
+    @property
+    def validator_budgets(self) -> list[Budget]:
+        """With the noise off, and then as the study has it, if it has any."""
+        validation = self.study.validation
+        return [UNLIMITED, Budget(validation.budget, validation.delta)][
+            : 1 + (validation.budget < math.inf)
+        ]
+
+    @cached_property
+    def scorings(self) -> list[Scoring]:
+        """Each site's, with any curvature already in its features."""
+        plain = (Scoring(site.node, site.shown(self.shown)[0]) for site in self.sites)
+        return [replace(each, features=each.with_stages()) for each in plain]
+
+    def releases(self, epsilon: float, purpose: str, records: Records | None = None) -> Releases:
+        """The validator's releases for this trajectory, none of them made yet."""
+        node, study = self.validator.node, changed(self.study, validation={"epsilon": epsilon})
+        stand_in = StandIn.of(node, records or node.records, self.seed, purpose, study=study)
+        stand_in.reserve(validator_plan)
+        return Releases(stand_in, self.run)
+
+
+def anew(releases: Releases) -> Releases:
+    """Forget the count and all noise. The clips stay, and so do the exact sums that they gave."""
+    cast(StandIn, releases.node).forget()
+    vars(releases).pop("count", None)
+    return releases
+
+
+@contextmanager
+def copy_of(study: Study, scratch: Path, run_seed: int, seed: int | None) -> Iterator[Copy]:
+    with tempfile.TemporaryDirectory(dir=scratch) as home:
+        folders = Folders(Path(home, "run"))
+        folders.create(study, run_seed)
+        with federation(study, folders, Path(home), in_process, run_seed) as parties:
+            coordinator = Coordinator(study, folders.coordinator, parties.roster, quiet, run_seed)
+            coordinator.run(DirectGrid(parties))
+            *sites, validator = parties.parties
+            run = TrajectoryFolder(folders.coordinator / "trajectory").load()
+            yield Copy(
+                study,
+                cast(list[Site], sites),
+                cast(Validator, validator),
+                run,
+                Result(folders.root),
+                seed,
+            )

@@ -1,0 +1,154 @@
+"""What privacy costs: values and the model, against a run with no noise and the same batches."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.stats import spearmanr
+
+from fedassay.arrays import Array
+from fedassay.audit.copies import Copy, anew, changed
+from fedassay.data.public_cohorts import cohort_codes, cohort_names
+from fedassay.files import read_json
+from fedassay.sections import LARGEST_EPSILON, SMALLEST_EPSILON, Training, Validation
+from fedassay.study import Study
+from fedassay.valuation import metrics
+from fedassay.valuation.models import outputs
+
+Runner = Callable[[Study], AbstractContextManager[Copy]]
+
+_FACTORS, _DRAWS = (1 / 16, 1 / 4, 1, 4), 2
+_RARE_GROUPS, _SMALLEST_GROUP = 6, 20
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """`values` is (draws, records) by the validator's epsilon. `logits` are the validator's."""
+
+    values: dict[float, Array]
+    sites: Array
+    metrics: dict[str, Any]
+    logits: Array
+
+
+def sweep(copy: Copy, run: Runner) -> dict[str, Any]:
+    study = copy.study
+    validations = _around(study.validation.epsilon, Validation().epsilon)
+    validations = [math.inf] if study.validation.protection == "public" else validations
+    outcomes = {}
+    for training in _around(study.training.epsilon, Training().epsilon):
+        if training == study.training.epsilon:
+            outcomes[training] = _outcome(copy, validations)
+        else:
+            with run(_trained_at(study, training)) as other:
+                outcomes[training] = _outcome(other, validations)
+    exact, own = outcomes[math.inf], outcomes[study.training.epsilon]
+    truth, values = exact.values[math.inf][0], own.values[study.validation.budget]
+    quality = ("auc", "accuracy", "r2", "loss_end")
+    return {
+        "sweep": [
+            {"training_epsilon": training, "validation_epsilon": validation}
+            | {"fidelity": _fidelity(drawn, truth)}
+            | {key: each.metrics.get(key) for key in quality}
+            for training, each in outcomes.items()
+            for validation, drawn in each.values.items()
+        ],
+        "sites": list(_sites(copy, values, truth, own.sites, exact.sites)),
+        "groups": list(_rare_groups(copy, values, truth, own.logits, exact.logits)),
+    }
+
+
+def _around(epsilon: float, usual: float) -> list[float]:
+    near = [(usual if epsilon == math.inf else epsilon) * factor for factor in _FACTORS]
+    return [
+        *(x for x in near if 2 * SMALLEST_EPSILON <= x <= LARGEST_EPSILON or x == epsilon),
+        math.inf,
+    ]
+
+
+def _trained_at(study: Study, epsilon: float) -> Study:
+    clear = "public" if study.validation.protection == "public" else "noise"
+    return changed(
+        study,
+        training={"epsilon": epsilon},
+        validation={"protection": clear, "epsilon": math.inf},
+        valuation={"epsilon": None},
+    )
+
+
+def _outcome(copy: Copy, validations: list[float]) -> _Outcome:
+    node, final = copy.validator.node, copy.run.trajectory.checkpoints[-1]
+    if copy.study.valuation.by_neighbours:
+        tables = [copy.result.records(site) for site in copy.study.sites]
+        values = np.concatenate([x.value[x.note != "no label"] for x in tables])[None, None]
+    else:
+        directions, norms = [], None
+        for epsilon in validations:
+            releases = copy.releases(epsilon, "sweep")
+            vars(releases)["norms"] = norms = norms or releases.norms
+            directions += [anew(releases).direction()["mean"] for _ in range(_DRAWS)]
+        stacked = np.stack(directions, axis=1)
+        products = []
+        for each in copy.scorings:
+            features = replace(each.features, direction_norms=np.zeros(len(stacked)))
+            shares = each.site.records.shares
+            found = each.against(features, stacked).products
+            products.append(found if shares is None else found * shares[:, None])
+        values = np.concatenate(products).T.reshape(len(validations), _DRAWS, -1)
+    return _Outcome(
+        dict(zip(validations, np.nan_to_num(values), strict=True)),
+        copy.result.sites.value.to_numpy(),
+        read_json(node.folder / "metrics.json"),
+        outputs(node.model, final, node.records.inputs),
+    )
+
+
+def _fidelity(draws: Array, truth: Array) -> float:
+    """The mean rank correlation. Constant values have none."""
+    varied = [each for each in draws if np.ptp(each) and np.ptp(truth)]
+    return float(sum(spearmanr(each, truth).statistic for each in varied) / len(draws))
+
+
+def _sites(copy: Copy, values: Array, truth: Array, noised: Array, exact: Array) -> Iterator[Any]:
+    counts = [len(site.node.records.labels) for site in copy.sites]
+    owners = np.repeat(np.arange(len(counts)), counts)
+    for n in np.argsort(counts, kind="stable").tolist():
+        fidelity = _fidelity(values[:, owners == n], truth[owners == n])
+        yield {"site": copy.sites[n].name, "records": counts[n], "fidelity": fidelity} | {
+            "value": float(noised[n]),
+            "exact_value": float(exact[n]),
+        }
+
+
+def _rare_groups(copy: Copy, values: Array, truth: Array, *logits: Array) -> Iterator[Any]:
+    study, judged = copy.study, copy.validator.node.records
+    held = [site.node.records for site in copy.sites]
+    trained = np.hstack([cohort_codes(study, each.inputs, each.labels) for each in held])
+    judges = cohort_codes(study, judged.inputs, judged.labels)
+    groups = [
+        (int(np.count_nonzero(trained[row] == code)), row, code, f"{column}: {name}")
+        for row, (column, names) in enumerate(cohort_names(study).items())
+        for code, name in enumerate(names)
+    ]
+    for count, row, code, name in sorted(x for x in groups if x[0] >= _SMALLEST_GROUP)[
+        :_RARE_GROUPS
+    ]:
+        own, theirs = trained[row] == code, judges[row] == code
+        losses = [
+            metrics.mean_loss(study.label, each[theirs], judged.labels[theirs], None)
+            if theirs.any()
+            else None
+            for each in logits
+        ]
+        yield {
+            "group": name,
+            "records": count,
+            "fidelity": _fidelity(values[:, own], truth[own]),
+        } | {
+            "validation_records": int(theirs.sum()),
+            "loss": losses[0],
+            "exact_loss": losses[1],
+        }

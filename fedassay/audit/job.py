@@ -1,0 +1,119 @@
+"""The whole audit, as three parts that can run side by side."""
+
+import math
+import multiprocessing
+import secrets
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fedassay.audit import (
+    coalitions,
+    costs,
+    on_explanations,
+    on_published,
+    on_repeats,
+    on_site,
+    on_validator,
+    on_values,
+)
+from fedassay.audit.copies import Copy, copy_of
+from fedassay.audit.findings import Finding, judged, overall
+from fedassay.audit.queries import line
+from fedassay.federation.progress import Progress
+from fedassay.files import write_json
+from fedassay.nodes.embedded_ray import most_cpus
+from fedassay.report.audit_page import audit_page
+from fedassay.sizing import direction_shape, parameter_count
+from fedassay.study import Study, parse_study
+
+# By default a larger model gets fewer trials, so that the noise drawn stays about the same.
+_USUAL_TRIALS, _USUAL_DIRECTION, _USUAL_MODEL = 100_000, 4000, 1000
+_TARGETS = (2, 20)
+
+Part = tuple[list[Finding], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Every copy of the study runs from `run_seed`, and so has the same batches."""
+
+    study: Study
+    scratch: Path
+    trials: int | None
+    seed: int | None
+    run_seed: int
+
+    def against_validator(self) -> Part:
+        if self.study.valuation.by_neighbours:  # Its records are public, and sent as they are.
+            return [], {}
+        trials = self._scaled(_USUAL_DIRECTION, math.prod(direction_shape(self.study)))
+        targets = min(max(trials // 200, _TARGETS[0]), _TARGETS[1])
+        with self._copy(self.study) as copy, line(copy, self.scratch) as wires:
+            solved = [*on_values.attacks(wires, targets), *coalitions.attacks(wires)]
+            return [*solved, *on_validator.attacks(copy, trials // 2)], {}
+
+    def against_sites(self) -> Part:
+        with self._copy(self.study) as copy:
+            found = list(
+                on_site.attacks(copy, self._scaled(_USUAL_MODEL, parameter_count(self.study)))
+            )
+            found += on_explanations.attacks(copy, self.trials)
+            return [*found, *on_repeats.attacks(copy)], {"costs": costs.sweep(copy, self._copy)}
+
+    def against_publications(self) -> Part:
+        if not self.study.valuation.publishable:
+            return [], {}
+        trials = max(1, (self.trials or _USUAL_TRIALS) // 10)
+        return list(on_published.attacks(trials, self.seed)), {}
+
+    def _copy(self, study: Study) -> AbstractContextManager[Copy]:
+        return copy_of(study, self.scratch, self.run_seed, self.seed)
+
+    def _scaled(self, usual: int, size: int) -> int:
+        return self.trials or max(10, min(_USUAL_TRIALS, _USUAL_TRIALS * usual // size))
+
+
+def _done(part: Callable[[], Part]) -> Part:
+    return part()
+
+
+def run(job: dict[str, Any], scratch: Path, progress: Progress) -> None:
+    workers = min(2, most_cpus())
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        write_audit(job, scratch, progress, pool.map)
+
+
+def write_audit(
+    job: dict[str, Any],
+    scratch: Path,
+    progress: Progress,
+    each: Callable[..., Iterable[Part]] = map,
+) -> None:
+    study, out, seed = parse_study(job["study"]), Path(job["out"]), job["seed"]
+    audit = Audit(
+        study, scratch, job["trials"], seed, secrets.randbits(63) if seed is None else seed
+    )
+    parts = [audit.against_validator, audit.against_sites, audit.against_publications]
+    findings: list[Finding] = []
+    tables: dict[str, Any] = {}
+    progress("Auditing", 0, len(parts))
+    for number, (found, more) in enumerate(each(_done, parts), start=1):
+        findings, tables = findings + found, tables | more
+        progress("Auditing", number, len(parts))
+    about = {
+        "study": study.name,
+        "hash": study.digest(),
+        "seed": seed,
+        "verdict": overall(findings),
+    }
+    tables["coalitions"] = coalitions.table(study, findings)
+    attacks = [asdict(finding) for finding in judged(findings)]
+    reasons = study.not_private_because(None)
+    write_json(
+        out / "audit.json", {**about, "not_private_because": reasons, "attacks": attacks, **tables}
+    )
+    audit_page(out, study)

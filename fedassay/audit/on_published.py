@@ -1,0 +1,56 @@
+"""A reader of published values tests whether a patient is at the site.
+
+The worst case is a canary whose value is far past the clip, among patients of no value, so that
+all cohorts tie without it. They are just enough for their cohort's mean to be shown.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fedassay.arrays import Array
+from fedassay.audit.findings import Finding, membership
+from fedassay.audit.stand_ins import gates_for
+from fedassay.nodes.publishing.forms import Publication, Table
+from fedassay.nodes.publishing.request import Request
+from fedassay.nodes.publishing.rows import Rows
+from fedassay.secure.ledger import Budget
+
+EPSILON = 1.0
+_WITHOUT_NOISE, _CROWD = 200, 60
+_COHORTS = {"column": list("abcdefgh")}
+_BY = {"by": ("column",)}
+_READERS: dict[str, tuple[dict[str, Any], Callable[[Any], Any]]] = {
+    "vector": ({"ids": ("0", "1", "2")}, lambda table: table["value"][0]),
+    "histogram": ({}, lambda table: table["count"][-1]),
+    "means": (_BY, lambda table: np.nan_to_num(table["count"][-1] * (1 + table["value"][-1]))),
+    "top": (_BY, lambda table: table["cohort"] == ["h"]),
+    "ranking": ({"count": 2, **_BY}, lambda table: "h" in table["cohort"]),
+}
+
+
+def attacks(trials: int, seed: int | None) -> Iterator[Finding]:
+    crowd = Rows([""] * _CROWD, np.zeros(_CROWD), np.arange(_CROWD), np.full((1, _CROWD), 7))
+    canary = Rows(
+        [*crowd.ids, "0", "1", "2"],
+        np.append(crowd.values, [98, 1, 1]),
+        np.append(crowd.patients, [_CROWD] * 3),
+        np.full((1, _CROWD + 3), 7),
+    )
+    for form, (options, read) in _READERS.items():
+        for epsilon, count in ((math.inf, min(trials, _WITHOUT_NOISE)), (EPSILON, trials)):
+            request = Request.model_validate(
+                {"form": form, "epsilon": epsilon, "clip": 1.0, **options}
+            )
+            scores = (_read(request, rows, read, count, seed) for rows in (crowd, canary))
+            yield membership(f"published_{form}", Budget(epsilon, request.spent_delta), *scores)
+
+
+def _read(
+    request: Request, rows: Rows, read: Callable[[Table], Any], trials: int, seed: int | None
+) -> Array:
+    gates = gates_for(request, seed, f"{request.form} {len(rows.ids)}")
+    made = (Publication(next(gates), request, rows, _COHORTS, 1, 1) for _ in range(trials))
+    return np.array([read(each.table()) for each in made], float)

@@ -1,0 +1,29 @@
+"""The coordinator asks again, to average out the noise. This runs on the real ledgers."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from fedassay.arrays import Arrays, digest
+from fedassay.audit.copies import Copy
+from fedassay.audit.findings import BROKEN, HELD, Finding, measurement
+from fedassay.nodes.signed_run import train_request
+from fedassay.secure.ledger import Budget
+
+_REPEATS = 4
+
+
+def attacks(copy: Copy) -> Iterator[Finding]:
+    # A seed would repeat the noise even if the ledger did not.
+    site = replace(copy.sites[0], node=replace(copy.sites[0].node, seed=None))
+    validator = replace(copy.validator, node=replace(copy.validator.node, seed=None))
+    first = train_request(0, copy.run.trajectory.checkpoints[0], copy.run.solos)
+    askers: dict[str, tuple[int, Callable[[], Arrays]]] = {
+        "site": (0, lambda: site.train(first)),
+        "validator": (len(copy.sites), lambda: validator.validate(copy.run.as_request())),
+    }
+    for name, (party, ask) in askers.items():
+        answers = {digest(*(x for _, x in sorted(ask().items()))) for _ in range(_REPEATS)}
+        budget = Budget(*copy.study.cost(party))
+        found = measurement(f"{name}_repeated_request", budget, distinct_answers=len(answers))
+        if found.protected:
+            yield replace(found, trials=_REPEATS, verdict=HELD if len(answers) == 1 else BROKEN)

@@ -1,0 +1,138 @@
+"""The coordinator or the validator tests whether a patient is in a site's data.
+
+The worst case is a site with no other record, whose sampling adds no noise of its own, and a
+coordinator that sends the same checkpoint in every round. The canary's clipped gradient is
+computed by the site's own code at that checkpoint, once, and used in every step that samples it.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
+
+from fedassay.arrays import Array
+from fedassay.audit.copies import UNLIMITED, Copy, changed
+from fedassay.audit.findings import Finding, membership
+from fedassay.audit.stand_ins import StandIn, canaries, with_rows
+from fedassay.nodes.counting import noised_counts
+from fedassay.nodes.dpsgd import faster_clipping
+from fedassay.nodes.releases import round_cost, site_plan
+from fedassay.nodes.signed_run import train_request
+from fedassay.nodes.site import Site
+from fedassay.secure.accounting import Cost, calibrate, epsilon
+from fedassay.secure.ledger import Budget
+from fedassay.secure.randomness import stream
+from fedassay.sizing import point_count
+from fedassay.study import Study
+from fedassay.valuation.gradients import BLANK
+from fedassay.valuation.neighbours import Neighbourhoods
+
+_WITHOUT_NOISE = 100
+_CANARY_ROWS = 3
+
+
+def attacks(copy: Copy, steps: int) -> Iterator[Finding]:
+    """The site takes about `steps` steps of DP-SGD with the canary, and as many without."""
+    training, (canary, axes) = copy.study.training, _canary(copy)
+    runs = max(1, steps // (training.rounds * training.local_steps))
+    off = changed(copy.study, training={"epsilon": math.inf}, valuation={"epsilon": None})
+    for study in [off, copy.study][: 1 + (training.epsilon < math.inf)]:
+        cost, count = round_cost(study), min(runs, _WITHOUT_NOISE) if study is off else runs
+        worlds = [_site(copy, study, canary, present) for present in (False, True)]
+        seen = np.array([_updates(copy, site, axes, count) for site in worlds])
+        along, valued = seen[..., 0], seen[..., 1]
+        # In a checkpoint, every other site's noise is added at the same size.
+        others = cost.noise_multiplier * math.sqrt(cost.steps * (len(study.sites) - 1))
+        merged = along + others * stream(copy.seed, "other sites").normal(along.shape)
+        whole, single = _claims(study)
+        yield membership("site_membership_updates", whole, *along.sum(axis=2))
+        yield membership("site_membership_one_update", single, *along.reshape(2, -1))
+        yield membership("site_membership_checkpoints", whole, *merged.sum(axis=2))
+        yield membership("site_membership_site_values", whole, *valued.sum(axis=2))
+        if study.valuation.by_neighbours:
+            counts = min(steps // 40, _WITHOUT_NOISE) if study is off else steps // 40
+            budget = UNLIMITED if study is off else Budget(study.neighbour_epsilon, training.delta)
+            scores = (
+                _counts(copy, cast(StandIn, site.node), canary, max(1, counts)) for site in worlds
+            )
+            yield membership("site_membership_neighbours", budget, *scores)
+
+
+def _claims(study: Study) -> tuple[Budget, Budget]:
+    """For the run and for one round. They follow from the study, and not from the site's plan."""
+    training = study.training
+    rate, steps = training.sample_rate, training.local_steps
+    least = calibrate(
+        training.epsilon, training.delta, sample_rate=rate, steps=steps * training.rounds
+    )
+    single = epsilon([Cost(least, rate, steps)], training.delta)
+    return Budget(training.epsilon, training.delta), Budget(single, training.delta)
+
+
+def _canary(copy: Copy) -> tuple[tuple[Array, Array], Array]:
+    """A canary, with unit vectors along its gradient and along the validator's."""
+    node, point = copy.validator.node, copy.run.trajectory.checkpoints[-1]
+    inputs, labels = canaries(copy.study, copy.sites[0].node.records)
+    rows = node.scorer.at(inputs, labels)(point).rows().double().cpu().numpy()
+    judged = node.records.inputs[:1000], node.records.labels[:1000]
+    wanted = node.scorer.at(*judged)(point).sum().cpu().numpy()
+    best = np.abs(rows @ wanted).argmax()
+    axes = np.stack([rows[best], wanted * np.sign(rows[best] @ wanted)])
+    axes /= np.maximum(np.linalg.norm(axes, axis=1, keepdims=True), 1e-300)
+    return (inputs[[best]], labels[[best]]), axes
+
+
+def _site(copy: Copy, study: Study, canary: tuple[Array, Array], present: bool) -> Site:
+    real, point = copy.sites[0], copy.run.trajectory.checkpoints[-1]
+    rows = _CANARY_ROWS if study.by_patient else 1
+    inputs, labels = (each.repeat(rows, axis=0) for each in canary)
+    labels = labels if present else np.full_like(labels, BLANK)
+    node = StandIn.of(
+        real.node,
+        with_rows(real.node.records, inputs, labels, np.zeros(rows, int)),
+        copy.seed,
+        f"canary {present}",
+        study=study,
+        party=real.node.party.model_copy(update={"records": rows, "patients": 1}),
+    )
+    clipped_sum, footprint = faster_clipping(node.scorer)
+    known: dict[bytes, tuple[torch.Tensor, int]] = {}
+
+    def remembered(_: Array, *block: Array) -> tuple[torch.Tensor, int]:
+        if (key := block[1].tobytes()) not in known:
+            known[key] = clipped_sum(point, *block)
+        return known[key]
+
+    vars(node)["clipping"] = remembered, footprint
+    return replace(real, node=node)
+
+
+def _updates(copy: Copy, site: Site, axes: Array, runs: int) -> Array:
+    """Each round's update along each axis, in clips: (runs, rounds, axes)."""
+    training, point = site.node.study.training, copy.run.trajectory.checkpoints[-1]
+    requests = [train_request(number, point, copy.run.solos) for number in range(training.rounds)]
+    solo = copy.run.solos and {"update": copy.run.solos.updates[0]}
+    found = np.empty((runs, training.rounds, len(axes)))
+    for run in found:
+        cast(StandIn, site.node).forget()
+        if solo:
+            site.node.gate.ledger.store(site.node.run, "solo", 0, b"", solo)
+        run[:] = np.array([site.train(request)["update"] for request in requests]) @ axes.T
+    return -found * training.sample_rate / (training.learning_rate * training.clip)
+
+
+def _counts(copy: Copy, node: StandIn, canary: tuple[Array, Array], trials: int) -> Array:
+    """A hostile validator sends the canary itself as every point."""
+    sent = np.column_stack(canary).repeat(point_count(node.study), axis=0)
+    points = Neighbourhoods.of(node.scorer, copy.run.trajectory.checkpoints[-1], sent)
+    node.reserve(site_plan)
+    found = np.empty(trials)
+    for trial in range(trials):
+        node.forget()
+        answer = node.gate.release("neighbours", b"", partial(noised_counts, node, points))
+        found[trial] = answer["counts"][:, 0].sum()
+    return found

@@ -1,0 +1,93 @@
+"""Sites and the coordinator test whether a patient is in the validation set.
+
+They know every other patient, and are handed the noised direction, the site values and the count.
+The best test of Gaussian releases is their inner product with the shift that the patient makes.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from fedassay.arrays import Array, Arrays
+from fedassay.audit.copies import UNLIMITED, Copy, anew
+from fedassay.audit.findings import Finding, membership
+from fedassay.audit.stand_ins import canaries, with_rows, without
+from fedassay.data.records import Records
+from fedassay.nodes.validator import Releases
+
+_WITHOUT_NOISE = 200
+_REPEATS = 64
+_CANARY_ROWS = 3
+
+
+def attacks(copy: Copy, trials: int) -> Iterator[Finding]:
+    """`trials` of each kind go to the canary, and a fifth as many to a real patient."""
+    for budget in copy.validator_budgets:
+        releases = partial(copy.releases, budget.epsilon)
+        real = releases("with the patient")
+        records = real.node.records
+        exposed = records.patient_codes[real.norms["direction_clip"].argmax()]
+        absent = releases("without", without(records, exposed))
+        canary = releases("with the canary", _with_canary(absent))
+        for world in (real, canary):
+            vars(world)["clips"] = absent.clips
+        shifts = [_shift(absent, world) for world in (canary, real)]
+        count = min(trials, _WITHOUT_NOISE) if budget is UNLIMITED else trials
+        nulls = _scores(absent, shifts, count)
+        name = "validator_membership"
+        yield membership(f"{name}_canary", budget, nulls[0], _scores(canary, shifts[:1], count)[0])
+        if budget is not UNLIMITED:  # Without noise, it is tested through real secure products.
+            present = _scores(real, shifts[1:], max(1, count // 5))[0]
+            yield membership(f"{name}_patient", budget, nulls[1], present)
+
+
+def _with_canary(releases: Releases) -> Records:
+    node, records = releases.node, releases.node.records
+    inputs, labels = canaries(node.study, records)
+    norms, value_norms, finite = releases.contributions.norms(inputs, labels)
+    room = min(_CANARY_ROWS, node.party.records - len(records.labels))
+    rows = [np.nan_to_num(norms * value_norms * finite).argmax()] * (
+        room if records.patients else 1
+    )
+    return with_rows(
+        records,
+        np.concatenate([records.inputs, inputs[rows]]),
+        np.concatenate([records.labels, labels[rows]]),
+        np.append(records.patient_codes, [-1] * len(rows)),
+    )
+
+
+def _shift(absent: Releases, present: Releases) -> Arrays:
+    shift = {name: (present.sums[name] - exact).ravel() for name, exact in absent.sums.items()}
+    return shift | {"count": np.ones(1)}
+
+
+def _observed(releases: Releases) -> dict[str, tuple[Array, float]]:
+    """Each release as a noised sum, with its noise's variance."""
+    count, error = float(releases.count["count"]), float(releases.count["error"])
+    seen = {"count": (np.array([count]), (error * count) ** 2)}
+    for name, each in (
+        ("direction", releases.direction()),
+        ("site_values", releases.site_values()),
+    ):
+        seen[name] = each["mean"].ravel() * count, float(each["sd"] * count) ** 2
+    return seen
+
+
+def _scores(releases: Releases, shifts: list[Arrays], trials: int) -> Array:
+    """(shifts, trials). If asking again ever brings new noise, the attack averages many answers."""
+
+    def ask() -> list[float]:
+        seen = _observed(releases).items()
+        return [
+            sum(x @ shift[name] / (spread or 1) for name, (x, spread) in seen) for shift in shifts
+        ]
+
+    anew(releases)
+    repeats = 1 if ask() == ask() else _REPEATS
+    found = np.empty((trials if repeats == 1 else max(1, trials // 8), len(shifts)))
+    for trial in range(len(found)):
+        anew(releases)
+        found[trial] = ask() if repeats == 1 else np.mean([ask() for _ in range(repeats)], axis=0)
+    return found.T

@@ -1,0 +1,170 @@
+"""A site's own conversation with the validator, with any features it likes, and a tap on it."""
+
+import datetime
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from scipy.sparse.linalg import LinearOperator, lsqr
+
+from fedassay.arrays import Array, digest
+from fedassay.audit.copies import Copy
+from fedassay.audit.stand_ins import StandIn
+from fedassay.nodes.endpoints import dealer_endpoint, validator_endpoint
+from fedassay.nodes.exchange import consult, largest_operand
+from fedassay.nodes.validator import Releases
+from fedassay.nodes.workers import block_sizes
+from fedassay.secure.channel import Channel, Endpoint
+from fedassay.secure.identity import create_identity
+from fedassay.secure.randomness import KEY_BYTES
+from fedassay.valuation.methods import Scores
+from fedassay.valuation.pieces import Factored, RecordGradients
+
+Parts = list[RecordGradients]
+"""A block's features, one for each part of the direction."""
+
+_SOLVING_PRODUCTS, _STEPS = 3e10, (10, 300)
+
+
+@dataclass
+class Tap:
+    """A channel that keeps the first frames in each direction."""
+
+    channel: Channel
+    sent: list[Array] = field(default_factory=list)
+    received: list[Array] = field(default_factory=list)
+    most: int = 64
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.channel, name)
+
+    def send(self, array: Array) -> None:
+        self.sent += [array.copy()][: self.most - len(self.sent)]
+        self.channel.send(array)
+
+    def receive(self, *layout: Any) -> Array:
+        array = self.channel.receive(*layout)
+        self.received += [array.copy()][: self.most - len(self.received)]
+        return array
+
+
+@dataclass(frozen=True)
+class View:
+    """What one or more sites hold after scoring: their features, and a value for each row."""
+
+    blocks: list[Parts]
+    values: Array
+    tap: Tap | None = None
+
+    def __add__(self, other: "View") -> "View":
+        return View(self.blocks + other.blocks, np.concatenate([self.values, other.values]))
+
+    def times(self, direction: Array) -> Array:
+        """The values that this direction would give."""
+        vectors = torch.tensor(direction).reshape(len(self.blocks[0]), 1, -1)
+        products = (
+            sum(part.dot(x.to(part.norms)) for part, x in zip(parts, vectors, strict=True))
+            for parts in self.blocks
+        )
+        return np.concatenate([cast(torch.Tensor, x)[:, 0].cpu().numpy() for x in products])
+
+    def solve(self, values: Array | None = None) -> Array:
+        """The shortest direction that gives these values, as far as a bounded effort finds it."""
+        size = len(self.blocks[0]) * self.blocks[0][0].size
+        ends = np.cumsum([len(parts[0].norms) for parts in self.blocks])
+
+        def back(weights: Array) -> Array:
+            total = np.zeros(size)
+            for parts, own in zip(self.blocks, np.split(weights, ends[:-1]), strict=True):
+                scales = torch.tensor(own).to(parts[0].norms)
+                total += torch.cat([part.scaled(scales).sum() for part in parts]).cpu().numpy()
+            return total
+
+        steps = int(np.clip(_SOLVING_PRODUCTS / (ends[-1] * size), *_STEPS))
+        system = LinearOperator((ends[-1], size), self.times, back, dtype=float)
+        wanted = self.values if values is None else values
+        return np.asarray(lsqr(system, wanted, atol=1e-6, btol=1e-6, conlim=0, iter_lim=steps)[0])
+
+
+@dataclass(frozen=True)
+class Line:
+    """A validator's endpoint that serves any releases, and a dealer whose `secret` is known."""
+
+    copy: Copy
+    server: StandIn
+    endpoint: Endpoint
+    secret: bytes
+
+    def ask(self, site: int, releases: Releases, *, crafted: bool) -> View:
+        """Score a site's declared rows, by the study's own protocol."""
+        scoring, blocks = self.copy.scorings[site], list[Parts]()
+        node = StandIn.of(scoring.site, scoring.site.records, 0, "", dealers=self.server.dealers)
+        generator = torch.Generator().manual_seed(site)
+
+        def score(inputs: Array, labels: Array, combine: Callable[[Any], Any]) -> Scores:
+            def tapped(features: Iterator[RecordGradients]) -> Any:
+                parts = _random(list(features), generator) if crafted else list(features)
+                blocks.append([part.double() for part in parts])
+                return combine(iter(parts))
+
+            return told.score(inputs, labels, tapped)
+
+        releases.direction()
+        vars(self.server)["gate"] = releases.node.gate
+        with consult(node, self.endpoint, digest(*self.copy.shown.values())) as answer:
+            told = replace(scoring.features, direction_norms=answer.norms)
+            if node.study.validation.protection == "mpc":
+                tap = Tap(answer.channel)
+                scores = replace(answer, channel=cast(Channel, tap)).securely(score)
+                return View(blocks, np.concatenate([each.products for each in scores]), tap)
+            for block in node.blocks(block_sizes(node.party.records, node.scorer.footprint())):
+                score(block[0], block[1], list)
+            return View(blocks, View(blocks, np.zeros(0)).times(answer.direction()))
+
+
+def _random(parts: Parts, generator: torch.Generator) -> Parts:
+    """Features in the agreed shapes that span as much as so many rows can."""
+
+    def draw(like: torch.Tensor) -> torch.Tensor:
+        return torch.randn(like.shape, generator=generator).to(like)
+
+    made: Parts = []
+    for part in parts:
+        pieces = [piece.mapped(draw) for piece in part.pieces]
+        for n, (piece, first) in enumerate(
+            zip(pieces, made[0].pieces if made else (), strict=False)
+        ):
+            if isinstance(piece, Factored) and isinstance(first, Factored) and piece.constant:
+                pieces[n] = replace(piece, inputs=first.inputs)  # It is sent only once.
+        made.append(RecordGradients.of(pieces, part.size, part.losses))
+    return made
+
+
+@contextmanager
+def line(copy: Copy, scratch: Path) -> Iterator[Line]:
+    node, study, secret = copy.validator.node, copy.study, secrets.token_bytes(KEY_BYTES)
+    with ExitStack() as stack:
+        dealer = dealer_endpoint(
+            create_identity(
+                scratch / f"{secrets.token_hex(8)}.pem", lifetime=datetime.timedelta(30)
+            ),
+            node.roster.certificates[-1],
+            dict(zip(study.sites, node.roster.certificates, strict=False)),
+            largest=largest_operand(study),
+            secret=secret,
+        )
+        dealers = dict.fromkeys(study.sites, stack.enter_context(dealer))
+        server = StandIn.of(node, node.records, None, "", dealers=dealers)
+        yield Line(copy, server, stack.enter_context(validator_endpoint(server)), secret)
+
+
+def cosine(one: Array, other: Array) -> float:
+    lengths = np.linalg.norm(one) * np.linalg.norm(other)
+    return (
+        float(one.ravel() @ other.ravel() / lengths) if lengths and one.size == other.size else 0.0
+    )

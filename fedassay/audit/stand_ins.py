@@ -1,0 +1,106 @@
+"""Parties that can be asked the same thing many thousands of times, as if never before.
+
+They run the real gate, plans and release code. Only the ledger's storage is replaced.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from fedassay.arrays import Array, Arrays
+from fedassay.data.records import Patients, Records
+from fedassay.nodes.node import Node
+from fedassay.nodes.publishing.request import Request
+from fedassay.secure.gate import Gate
+from fedassay.secure.ledger import Budget, Ledger, Reservation
+from fedassay.secure.randomness import stream
+from fedassay.study import Study
+
+_CANARY_SCALE, _CANARIES = 50, 16
+
+
+class Notepad(Ledger):
+    """A ledger in memory, without limits, whose answers can be wiped."""
+
+    def __init__(self) -> None:
+        self.held: dict[str, Reservation] = {}
+        self.answers: dict[tuple[str, int], Arrays] = {}
+
+    def reserve(self, run: str, wanted: Reservation, lifetime: Budget) -> None:
+        self.held[run] = wanted
+
+    def reservations(self) -> dict[str, Reservation]:
+        return self.held
+
+    def reservation(self, run: str) -> Reservation:
+        return self.held[run]
+
+    def answer(self, run: str, name: str, number: int, request: bytes) -> Arrays | None:
+        return self.answers.get((name, number))
+
+    charge = answer
+
+    def store(self, run: str, name: str, number: int, request: bytes, answer: Arrays) -> Arrays:
+        return self.answers.setdefault((name, number), answer)
+
+
+def fresh_gates(run: str, seed: int | None, purpose: str) -> Iterator[Gate]:
+    """A gate for each trial. Each has the same reservations, and has released nothing."""
+    notepad = Notepad()
+    for trial in itertools.count():
+        notepad.answers = {}
+        yield Gate(notepad, run, f"{purpose} {trial}", seed)
+
+
+def gates_for(request: Request, seed: int | None, purpose: str) -> Iterator[Gate]:
+    """`fresh_gates` in which a publication is reserved."""
+    gates = fresh_gates(request.digest().hex(), seed, purpose)
+    unlimited = Budget(math.inf, math.inf)
+    next(gates).reserve("", request.plan, delta=request.spent_delta, lifetime=unlimited)
+    return gates
+
+
+@dataclass(frozen=True)
+class StandIn(Node):
+    """It writes no file."""
+
+    @classmethod
+    def of(
+        cls, node: Node, records: Records, seed: int | None, purpose: str, **changes: Any
+    ) -> "StandIn":
+        made = cls(**{each.name: getattr(node, each.name) for each in fields(node)} | changes)
+        vars(made).update(records=records, gates=fresh_gates(made.run, seed, purpose))
+        made.forget()
+        return made
+
+    def forget(self) -> None:
+        vars(self)["gate"] = next(vars(self)["gates"])
+
+    def join(self) -> None:
+        """The real party has checked these records."""
+
+    def note(self, text: str) -> None:
+        """Canaries are odd on purpose."""
+
+
+def with_rows(like: Records, inputs: Array, labels: Array, codes: Array) -> Records:
+    names, codes = np.unique(codes, return_inverse=True)
+    patients = Patients(list(map(str, names)), codes) if like.patients else None
+    return replace(like, inputs=inputs, labels=labels, patients=patients)
+
+
+def without(records: Records, patient: int) -> Records:
+    kept = (codes := records.patient_codes) != patient
+    return with_rows(records, records.inputs[kept], records.labels[kept], codes[kept])
+
+
+def canaries(study: Study, records: Records) -> tuple[Array, Array]:
+    """Records far outside the study's ranges and with odd labels, so that every clip must act."""
+    rows = stream(0, "canaries").ring((len(records.labels),)).argsort()[:_CANARIES]
+    labels = records.labels[rows]
+    labels = -labels if study.label.range else (labels + 1) % study.outputs
+    return records.inputs[rows] * _CANARY_SCALE, labels
