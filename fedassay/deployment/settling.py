@@ -1,0 +1,149 @@
+"""`fedassay.settle` for the coordinator, and `fedassay.split` for a site."""
+
+import datetime
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedassay.data.public_cohorts import cohort_names
+from fedassay.deployment import network
+from fedassay.errors import InputError, StudyWarning
+from fedassay.federation.folders import KEY, coordinator_folder
+from fedassay.federation.payouts import PARTS, apportion, cents, in_parts, money
+from fedassay.federation.results import read_table
+from fedassay.federation.settlement import PAYOUTS, RECEIPT
+from fedassay.federation.verification import verified
+from fedassay.files import locked, read_json, read_study, write_csv
+from fedassay.nodes.publishing.rows import Rows
+from fedassay.secure.identity import Identity, create_identity, load_identity
+from fedassay.study import Study
+from fedassay.text import listing, suggestion
+
+Place = str | os.PathLike[str]
+Amount = str | int | float | Decimal
+
+
+def settle(
+    run: Place, pot: Amount, *, key: Place | None = None, overwrite: bool = False
+) -> pd.DataFrame:
+    """Share a pot among a finished run's sites, by the study's rule, and sign a receipt.
+
+    Args:
+        run: A run's folder, or the coordinator's.
+        pot: With at most two decimals.
+        key: The coordinator's `key.pem`, for a deployed run.
+        overwrite: Replace a settlement of another pot.
+
+    Returns:
+        Columns `site`, `amount`, and the `low` and `high` ends of its range, as `Decimal`.
+
+    Raises:
+        InputError: The pot is wrong or the run is unfinished. Nothing was changed.
+        FedassayError: The run does not verify.
+    """
+    from fedassay.report.pages import coordinator_page  # Matplotlib would delay the checks.
+
+    total, root = cents(pot, "pot"), Path(run)
+    folder = coordinator_folder(root)
+    if not ((folder / "summary.json").is_file() and (folder / "trajectory").is_dir()):
+        began = (folder / "study.json").is_file() and not (folder / "summary.json").exists()
+        cause = (
+            "its run is not finished. Continue it first"
+            if began
+            else "holds no coordinator's results"
+        )
+        raise InputError(f"{root}: {cause}.")
+    with locked(folder), tempfile.TemporaryDirectory() as scratch:
+        if (folder / RECEIPT).exists() and not overwrite:
+            before = read_json(folder / RECEIPT).get("terms", {}).get("pot")
+            if before != money(total):
+                raise InputError(
+                    f"{root}: is settled with a pot of {before}. Pass --overwrite to replace that."
+                )
+        settlement = verified(folder)
+        terms = settlement.write(total, _signer(settlement.study, folder, key, Path(scratch)))
+        coordinator_page(folder)
+    for caution in _cautions(settlement.study, terms):
+        warnings.warn(caution, StudyWarning, stacklevel=2)
+    frame = pd.DataFrame(terms["sites"]).T.map(Decimal).rename_axis("site").reset_index()
+    frame.attrs |= {"unpaid": Decimal(terms["unpaid"]), "path": folder / PAYOUTS}
+    return frame
+
+
+def _cautions(study: Study, terms: dict[str, Any]) -> Iterator[str]:
+    if study.site_method == "in_run":
+        yield (
+            "These are in-run values, which explain a run and pay badly: sites that pull against "
+            'each other get large values of both signs. Pay by site_method = "merged".'
+        )
+    if study.earlier and study.market:
+        yield "This values an earlier run again. The sites agreed to be paid by that run."
+    if terms["capped"]:
+        yield f"The claim of {listing(terms['capped'])} is capped, as its model does little alone."
+    if not any(terms["shares"]):
+        yield f"No site has a positive value. Base fees are paid, and {terms['unpaid']} is left."
+    elif np.mean(np.subtract(terms["highest_shares"], terms["lowest_shares"])) > PARTS / len(
+        study.sites
+    ):
+        hint = ", or pay in proportion to value" * (terms["rule"] == "least_core")
+        yield (
+            "The validator's noise decides much of these payouts: a typical range is wider than a "
+            f"typical payout. Next time, give it more records or epsilon{hint}."
+        )
+
+
+def _signer(study: Study, folder: Path, key: Place | None, scratch: Path) -> Identity:
+    """A simulation's coordinator has no key, so one is made for the receipt and thrown away."""
+    rehearsed = folder.absolute().parent / "rehearsal" / "coordinator" / KEY
+    if not (key or study.coordinator):
+        return create_identity(scratch / KEY, lifetime=datetime.timedelta(days=3650))
+    if not (key or rehearsed.is_file()):
+        raise InputError("A deployed run's receipt needs the coordinator's key.pem, in --key.")
+    identity = load_identity(Path(key or rehearsed))
+    if study.coordinator:
+        network.role_of(study, identity, [network.COORDINATOR], network.COORDINATOR)
+    return identity
+
+
+def split(folder: Place, amount: Amount, *, by: str | None = None) -> pd.DataFrame:
+    """Share a site's payout among its own records, in proportion to their positive values.
+
+    The result is written to the site's folder. It is exact, and so as private as `values.csv`.
+
+    Args:
+        folder: The site's own results.
+        amount: With at most two decimals.
+        by: A column of the study, whose cohorts then share by their total values. The study's
+            `patient` column gives one share to each patient.
+    """
+    total, home = cents(amount, "amount"), Path(folder)
+    if not (home / "values.csv").is_file():
+        raise InputError(f"{home}: is not a site's finished results, such as run/sites/NAME.")
+    study = read_study(home)
+    cohorts = cohort_names(study)
+    if by is None or by == study.table.patient:
+        table = read_table(home / ("patients.csv" if by else "values.csv"))
+        kind = "patient" if by else "id"
+        names, values = table[kind].tolist(), table["value"].to_numpy()
+    elif by in cohorts:
+        rows, kind, names = Rows.load(home), "cohort", ["(missing)", *cohorts[by]]
+        values = np.bincount(rows.cohorts[list(cohorts).index(by)] + 1, rows.values, len(names))
+    else:
+        known = [*filter(None, [study.table.patient]), *cohorts]
+        raise InputError(f"`by` is {by!r}, not one of {listing(known)}.{suggestion(by, known)}")
+    if not any(weights := in_parts(values)):
+        raise InputError(
+            f"{home}: no {by or 'record'} has a positive value, so there is no share to go by."
+        )
+    amounts = list(map(money, apportion(total, weights)))
+    write_csv(path := home / f"payouts-by-{kind}.csv", {kind: names, "amount": amounts})
+    frame = pd.DataFrame({kind: names, "amount": list(map(Decimal, amounts))})
+    frame.attrs["path"] = path
+    return frame
