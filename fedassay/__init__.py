@@ -12,9 +12,17 @@ from typing import TYPE_CHECKING, Any
 from fedassay.errors import FedassayError, InputError, RefusedError, StudyWarning
 
 if TYPE_CHECKING:
+    from fedassay import evaluation
     from fedassay.api import revalue, simulate
+    from fedassay.audit.start import run_audit
+    from fedassay.deployment.quotes import quote
+    from fedassay.deployment.settling import settle, split
+    from fedassay.explaining.releasing import release_explanation
+    from fedassay.explanations import explain
     from fedassay.federation.results import Result
+    from fedassay.games.facade import value_by_game
     from fedassay.prediction import load_model
+    from fedassay.publishing import release
     from fedassay.study import Study, load_study
     from fedassay.valuation.local import value_records
 
@@ -26,25 +34,44 @@ __all__ = [
     "Result",
     "Study",
     "StudyWarning",
+    "evaluation",
+    "explain",
     "load_model",
     "load_study",
+    "quote",
+    "release",
+    "release_explanation",
     "revalue",
+    "run_audit",
+    "settle",
     "simulate",
+    "split",
+    "value_by_game",
     "value_records",
 ]
 
 _HOMES = {
     "Result": "federation.results",
     "Study": "study",
+    "explain": "explanations",
     "load_study": "study",
     "load_model": "prediction",
+    "quote": "deployment.quotes",
+    "release": "publishing",
+    "release_explanation": "explaining.releasing",
     "revalue": "api",
+    "run_audit": "audit.start",
+    "settle": "deployment.settling",
+    "split": "deployment.settling",
     "simulate": "api",
+    "value_by_game": "games.facade",
     "value_records": "valuation.local",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "evaluation":
+        return importlib.import_module("fedassay.evaluation")
     if name not in _HOMES:
         raise AttributeError(f"module 'fedassay' has no attribute {name!r}")
     return getattr(importlib.import_module(f"fedassay.{_HOMES[name]}"), name)

@@ -25,6 +25,13 @@ Seed = Annotated[
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace an earlier run in the output folder.")
 ]
+Cost = Annotated[float, typer.Option(metavar="E", help="What this release costs.")]
+Delta = Annotated[float | None, typer.Option(metavar="D", help="By default, 1e-5.")]
+Places = Annotated[int | None, typer.Option(metavar="T", help="For ranking.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Show the expected quality, and spend nothing.")
+]
+Anyway = Annotated[bool, typer.Option("--anyway", help="Publish what would be mostly noise.")]
 
 
 @contextmanager

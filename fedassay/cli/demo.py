@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedassay.cli import terminal
+from fedassay.cli.tables import show_table
 from fedassay.federation.folders import Folders
 from fedassay.report.readings import site_readings
 from fedassay.synthetic import HOSPITALS, write_federation
@@ -34,6 +35,6 @@ def run_demo(out: Path | None, *, seed: int | None, overwrite: bool) -> None:
             suspects = result.records(site.name)["suspicion"].nlargest(_SUSPECTS).index
             found += f"; {truth[suspects].sum()} of its top {_SUSPECTS} suspects were flipped"
         rows.append([site.name, hospital.planted, found])
-    terminal.show_table(["Site", "What was planted", "What the run found"], rows)
+    show_table(["Site", "What was planted", "What the run found"], rows)
     print(f"The study and its data, to copy for your own: {study}")
     terminal.show_reports(result, out)

@@ -9,10 +9,14 @@ from typing import Annotated
 import typer
 
 from fedassay import __version__
-from fedassay.cli import deploy, planning
+from fedassay.catalog import METHODS, SOLVERS, SPECTRAL
+from fedassay.cli import deploy, evidence, explain, market, planning
 from fedassay.cli.common import Out, Overwrite, Seed, StudyPath, exit_statuses
 from fedassay.errors import InputError
 
+Rule = Annotated[str | None, typer.Option(metavar="NAME", help="As in [valuation].")]
+
+vars(typer.core)["HAS_RICH"] = False  # Or plain help has Rich's escapes, as in "\[required]".
 app = typer.Typer(
     help="Private, federated data valuation: what each record and each hospital contributed.",
     epilog="Exit status: 0 success, 2 bad input, 3 refused by policy or budget, 1 otherwise.",
@@ -76,16 +80,17 @@ def revalue(
     study: StudyPath,
     run: Annotated[Path, typer.Option(metavar="DIR", help="A finished simulation or rehearsal.")],
     out: Out,
-    method: Annotated[str | None, typer.Option(metavar="NAME", help="As in [valuation].")] = None,
-    suspicion: Annotated[
-        str | None, typer.Option(metavar="NAME", help="As in [valuation].")
-    ] = None,
+    method: Rule = None,
+    curvature: Rule = None,
+    solver: Rule = None,
+    site_method: Rule = None,
+    suspicion: Rule = None,
     records: Annotated[
         list[str] | None,
         typer.Option(metavar="SITE=FILE", help="Score this file in place of the site's own."),
     ] = None,
     epsilon: Annotated[
-        float | None, typer.Option(metavar="E", help="What a new direction may cost the validator.")
+        float | None, typer.Option(metavar="E", help="What a new release may cost its party.")
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -98,7 +103,8 @@ def revalue(
         if not all("=" in each for each in records or ()):
             raise InputError("--records takes SITE=FILE.")
         files = dict(each.split("=", 1) for each in records or ())
-        keys = {key: x for key, x in {"method": method, "suspicion": suspicion}.items() if x}
+        rules = {"method": method, "curvature": curvature, "solver": solver, "suspicion": suspicion}
+        keys = {key: x for key, x in (rules | {"site_method": site_method}).items() if x}
         with terminal.showing_progress() as progress:
             result = api.revalue(
                 load_study(study),
@@ -114,7 +120,21 @@ def revalue(
         terminal.show_reports(result, out)
 
 
+@app.command()
+def methods() -> None:
+    """List each valuation method with its cost, what it protects and where it may run."""
+    from fedassay.cli.tables import show_table
+
+    rows = [[name, ", ".join(x.places), x.cost, x.protects] for name, x in METHODS.items()]
+    show_table(["Method", "Runs in", "Cost", "What it protects in a study"], rows, lines=True)
+    print("value_records and value_by_game read their records in the clear, and protect nothing.")
+    print(f"Solvers for influence: {', '.join(SOLVERS)}. For source: {', '.join(SPECTRAL)}.")
+
+
 app.add_typer(planning.commands)
+app.add_typer(evidence.commands)
+app.add_typer(market.commands)
+app.add_typer(explain.commands)
 app.add_typer(deploy.commands)
 
 

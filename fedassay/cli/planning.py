@@ -92,4 +92,4 @@ def check(
             raise InputError(f"{len(error.problems)} to fix, and nothing was spent.") from None
         from fedassay.cli import terminal
 
-        terminal.show_forecast(found)
+        (terminal.show_quote_costs if found.study.quote else terminal.show_forecast)(found)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedassay.cli.terminal import show_table
+from fedassay.cli.tables import show_table
 from fedassay.data.records import load_records
 from fedassay.deployment import disclosure, network
 from fedassay.deployment.policy import admit, load_config, open_ledger

@@ -2,19 +2,18 @@
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich import box
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
-from rich.table import Table
 
 from fedassay.api import simulate
+from fedassay.cli.tables import show_table
 from fedassay.federation.folders import Folders
 from fedassay.federation.progress import Progress
 from fedassay.federation.results import Result
@@ -98,21 +97,14 @@ def show_forecast(found: "Findings") -> None:
         print(f"Warning: {printable(warning, most=None)}", file=sys.stderr)
 
 
-def show_table(
-    headings: Sequence[str],
-    rows: Sequence[Sequence[str]],
-    numeric: Sequence[int] = (),
-    *,
-    lines: bool = False,
-) -> None:
-    table = Table(
-        box=box.HORIZONTALS if lines else box.SIMPLE_HEAD, pad_edge=False, show_lines=lines
-    )
-    for index, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if index in numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(printable(cell, most=None) for cell in row))
-    Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 120).print(table)
+def show_quote_costs(found: "Findings") -> None:
+    print(f"Study {printable(found.study.name)} can run. Its quotes would spend, once per model:")
+    costs = map(found.study.cost, range(len(found.study.parties)))
+    rows = [
+        [x, readings.spent(epsilon), f"{delta:g}"]
+        for x, (epsilon, delta) in zip(found.study.parties, costs, strict=True)
+    ]
+    show_table(["Party", "Epsilon", "Delta"], rows, numeric=(1, 2))
 
 
 def show_reports(result: Result, out: Path) -> None:

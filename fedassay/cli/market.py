@@ -1,0 +1,90 @@
+"""The commands of a data market: quotes before a deal, and payouts after."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedassay.cli.common import Seed, StudyPath, exit_statuses
+
+commands = typer.Typer()
+
+
+@commands.command()
+def settle(
+    run: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A finished run, or its coordinator's folder.")
+    ],
+    pot: Annotated[str, typer.Option(metavar="AMOUNT", help="Such as 12500 or 12500.50.")],
+    key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The coordinator's key.pem, if deployed.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a settlement of another pot.")
+    ] = False,
+) -> None:
+    """Share a pot among the sites by the study's rule, and sign a receipt."""
+    with exit_statuses():
+        from fedassay.cli.tables import show_table
+        from fedassay.deployment import settling
+
+        frame = settling.settle(run, pot, key=key, overwrite=overwrite)
+        rows = [
+            [site, str(amount), f"{low} to {high}"] for site, amount, low, high in frame.to_numpy()
+        ]
+        show_table(
+            ["Site", "Amount", "95% range under the validator's noise"], rows, numeric=(1, 2)
+        )
+        print(f"The payouts are in {frame.attrs['path']}, beside their receipt and the report.")
+
+
+@commands.command()
+def split(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A site's own results.")],
+    amount: Annotated[str, typer.Option("--amount", metavar="AMOUNT", help="The site's payout.")],
+    by: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Share among its cohorts or patients, not records."),
+    ] = None,
+) -> None:
+    """Share a site's payout among its own records or cohorts. Nothing leaves the site."""
+    with exit_statuses():
+        from fedassay.deployment import settling
+
+        frame = settling.split(folder, amount, by=by)
+        print(
+            f"{(frame['amount'] > 0).sum():,} of {len(frame):,} get a share, in "
+            f"{frame.attrs['path']}. Keep it inside the site: it is exact."
+        )
+
+
+@commands.command()
+def quote(
+    study: StudyPath,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A deployed node's configuration. Without it, simulate."),
+    ] = None,
+    seed: Seed = None,
+) -> None:
+    """Appraise sellers that never trained, for a buyer's model and private validation set."""
+    with exit_statuses():
+        from fedassay.cli.tables import show_table
+        from fedassay.deployment import quotes
+        from fedassay.report.readings import Z95, number
+        from fedassay.study import load_study
+
+        frame = quotes.quote(load_study(study), out, config=config, seed=seed)
+        if frame.empty:
+            print("The buyer has its quote, which this study does not show to sellers.")
+            return
+        rows = [
+            [name, number(x, signed=True), number(Z95 * sd)] for name, x, sd in frame.to_numpy()
+        ]
+        show_table(["Seller", "Expected drop in the buyer's loss", "+/- 95%"], rows, numeric=(1, 2))
+        print("The margins leave out the error of a second-order estimate, and of any clipping.")
+        print(f"The quotes are in {frame.attrs['path']}.")
+        if not frame.attrs["private"]:
+            print("Warning: These quotes are not private.", file=sys.stderr)

@@ -1,0 +1,235 @@
+"""The public function: data in every form, failures, stopping, and Ray."""
+
+import os
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.metrics import f1_score
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+
+from fedassay import value_by_game
+from fedassay.catalog import methods_in
+from fedassay.errors import FedassayError, InputError
+from fedassay.games import playing
+
+
+def nearest_mean_class():
+    """Made in a function, so that like a notebook's class it cannot be imported."""
+
+    class NearestMean(ClassifierMixin, BaseEstimator):
+        def __init__(self, jitter=0.0, fewest=0, random_state=None):
+            self.jitter, self.fewest, self.random_state = jitter, fewest, random_state
+
+        def fit(self, x, y):
+            if len(y) < self.fewest:
+                raise ArithmeticError("too few")
+            self.classes_ = np.unique(y)
+            self.means_ = np.array([x[y == label].mean(axis=0) for label in self.classes_])
+            if self.jitter:
+                self.means_ += np.random.default_rng(self.random_state).normal(0, self.jitter, 2)
+            return self
+
+        def predict(self, x):
+            return self.classes_[((x[:, None] - self.means_) ** 2).sum(axis=2).argmin(axis=1)]
+
+    return NearestMean
+
+
+NearestMean = nearest_mean_class()
+
+
+def blobs(count, seed):
+    y = np.arange(count) % 2
+    return np.random.default_rng(seed).normal(0, 0.7, (count, 2)) + np.eye(2)[y] * 2, y
+
+
+TRAIN, VALIDATION = blobs(14, 0), blobs(60, 1)
+X, Y = TRAIN
+
+
+def play(method="shapley", train=TRAIN, validation=VALIDATION, **options):
+    if "knn" not in method:
+        options.setdefault("model", NearestMean())
+    return value_by_game(train, validation, method, **{"seed": 0} | options)
+
+
+@pytest.mark.parametrize("method", methods_in("value_by_game"))
+def test_every_method_finds_a_harmful_record_by_default(method, monkeypatch):
+    monkeypatch.setattr("fedassay.games.facade.DEFAULT_FITS", 200)
+    x, y = blobs(8, 0)
+    x[0] = [-0.5, 2.5]  # Deep in the other class.
+    frame = play(method, (x, y), **({"k": 1} if method == "knn_shapley" else {}))
+    assert list(frame) == ["value", "value_sd"]
+    assert frame.value[0] < 0 < frame.value.max()
+    assert frame.value.idxmin() == 0
+    assert frame.attrs["stopped_by"] == ("samples" if method == "datamodels" else "exact")
+
+
+def test_groups_play_with_the_default_model_and_subsets_of_one_class():
+    frame = value_by_game(TRAIN, VALIDATION, "shapley", groups=np.where(Y, "a", "b"))
+    centre, scale = X.mean(axis=0), X.std(axis=0)
+    model = LogisticRegression().fit((X - centre) / scale, Y)
+    gain = model.score((VALIDATION[0] - centre) / scale, VALIDATION[1]) - 0.5
+    assert frame.group.tolist() == ["b", "a"]
+    assert frame.value.tolist() == pytest.approx([gain / 2] * 2)
+    assert frame.attrs["fits"] == 1
+
+
+@pytest.mark.parametrize("method", ["knn_shapley", "tknn_shapley"])
+def test_closed_forms_average_over_points_and_sum_over_groups(method, monkeypatch):
+    options = {"radius": 0.1} if method == "tknn_shapley" else {}
+    halves = [[part[rows] for part in VALIDATION] for rows in (slice(30), slice(30, 60))]
+    expected = sum(play(method, validation=half, **options).value for half in halves) / 2
+    monkeypatch.setattr("fedassay.valuation.games.neighbours._BLOCK_PAIRS", 100)
+    frame = play(method, groups=np.arange(14) // 2, **options)
+    assert frame.value.tolist() == pytest.approx(expected.to_numpy().reshape(7, 2).sum(axis=1))
+
+
+def test_cosine_distance_is_one_less_the_cosine():
+    train = [[5, 0], [1, 1], [0, 3], [0, 0]], [0, 0, 1, 1]
+    frame = play("tknn_shapley", train, ([[2, 0]], [0]), radius=1 - np.sqrt(0.5))
+    assert frame.value.tolist() == pytest.approx([0.25, 0.25, 0, 0])
+
+
+def test_data_and_labels_come_in_any_form():
+    import torch
+
+    forms = [
+        lambda x, y: (x.tolist(), [("a", 1) if label else 2.5 for label in y]),
+        lambda x, y: (pd.DataFrame(x, index=y), pd.Series(np.where(y, "u", "v"), dtype="category")),
+        lambda x, y: (torch.tensor(x[:, None], requires_grad=True), torch.tensor(y)[:, None]),
+        lambda x, y: (sparse.coo_matrix(x), y > 0),
+    ]
+    for method, options in [("knn_shapley", {}), ("leave_one_out", {"groups": np.arange(14) // 7})]:
+        expected = value_by_game(TRAIN, VALIDATION, method, **options).value.tolist()
+        for form in forms:
+            frame = value_by_game(form(*TRAIN), form(*VALIDATION), method, **options)
+            assert frame.value.tolist() == pytest.approx(expected)
+
+
+def test_a_pipeline_gets_its_columns_and_may_fill_gaps():
+    table = pd.DataFrame({"age": [np.nan, *X[1:, 0]], "ward": np.where(Y, "east", "west")})
+    columns = make_column_transformer((SimpleImputer(), ["age"]), (OneHotEncoder(), ["ward"]))
+    model = make_pipeline(columns, LogisticRegression())
+    frame = play("shapley", (table, Y), (table[["ward", "age"]], Y), model=model, groups=Y)
+    assert frame.value.sum() == pytest.approx(0.5)
+    assert not hasattr(model[-1], "coef_")
+
+
+def test_a_scorer_of_probabilities_copes_with_missing_classes():
+    labels, answers = np.arange(14) % 3, np.arange(60) % 3
+    data = (X, labels), (VALIDATION[0], answers)
+    frame = play("shapley", *data, model=GaussianNB(), scoring="neg_log_loss", groups=labels)
+    chances = GaussianNB().fit(X, labels).predict_proba(VALIDATION[0])[np.arange(60), answers]
+    assert frame.value.sum() == pytest.approx(np.log(chances).mean() + np.log(3))
+
+
+def test_a_failure_is_an_error_or_is_counted():
+    def nan_for_small(model, x, y):
+        return np.nan if getattr(model, "n_samples_fit_", 0) in (4, 8) else model.score(x, y)
+
+    game = {"train": blobs(12, 0), "groups": np.arange(12) // 4}
+    for options, cause in [
+        ({"model": NearestMean(fewest=9)}, "too few"),
+        ({"model": KNeighborsClassifier(1), "scoring": nan_for_small}, "nan"),
+    ]:
+        with pytest.raises(FedassayError, match=f"subset of 4 records.*{cause}.*on_failure"):
+            play(**game, **options)
+        frame = play(**game, **options, on_failure="chance")
+        assert (frame.attrs["fits"], frame.attrs["fallbacks"]) == (7, 6)
+        whole = options["model"].fit(*game["train"]).score(*VALIDATION)
+        assert frame.value.tolist() == pytest.approx([(whole - 0.5) / 3] * 3)
+
+
+def test_each_stopping_rule_says_that_it_stopped(capsys):
+    steps = []
+    frame = play(samples=3, seconds=1e6, progress=lambda *step: steps.append(step[1:]))
+    assert (frame.attrs["stopped_by"], steps[0], steps[-1]) == ("samples", (0, 3), (3, 3))
+    frame = play(seconds=1e-9, progress=True)
+    assert (frame.attrs["stopped_by"], frame.attrs["samples"]) == ("seconds", 2)
+    assert "Playing" in capsys.readouterr().err
+    frame = play(target_sd=0.02)
+    assert frame.attrs["stopped_by"] == "target_sd"
+    assert 0.01 < frame.value_sd.max() <= 0.02
+    assert np.isinf(play(samples=1).value_sd).all()
+
+
+def test_the_reported_seed_repeats_a_run():
+    options = {"model": NearestMean(jitter=0.5), "samples": 3}
+    first = play(seed=None, **options)
+    assert play(seed=first.attrs["seed"], **options).equals(first)
+    assert not play(seed=first.attrs["seed"] + 1, **options).equals(first)
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "cause"),
+    [
+        ("shaply", {}, "Did you mean 'shapley'"),
+        ("knn_shapley", {"samples": 5}, "`samples` does not apply"),
+        ("knn_shapley", {"k": 2.5}, "`k` must be a whole"),
+        ("knn_shapley", {"train": X}, "must be a pair"),
+        ("knn_shapley", {"train": (X, Y[1:])}, "14 rows of features and 13 labels"),
+        ("knn_shapley", {"train": (X[:0], Y[:0])}, "no records"),
+        ("knn_shapley", {"train": (X[:, :1], Y)}, "has 1 features.*has 2"),
+        ("knn_shapley", {"train": ([[1, 2], [3]], [0, 1])}, "differ in their number"),
+        ("knn_shapley", {"train": ([[1, "a"], [3, "b"]], [0, 1])}, "not all numbers"),
+        ("knn_shapley", {"train": ([[1, 2], [3, np.inf]], [0, 1])}, "infinite feature in record 1"),
+        ("knn_shapley", {"train": (X, [None, *Y[1:]])}, "record 0.*NaN or None"),
+        ("knn_shapley", {"train": (X, Y.astype(str))}, "No label of `validation`"),
+        ("knn_shapley", {"groups": [1, 2]}, "`groups` has 2 entries"),
+        ("shapley", {"train": (X * np.nan, Y), "model": make_pipeline(GaussianNB())}, "NaN or inf"),
+        ("shapley", {"train": (X * np.nan, Y)}, "NaN or infinite"),
+        ("shapley", {"train": blobs(21, 0), "sampler": "exact"}, "2\\^21.*knn_shapley"),
+        ("shapley", {"sampler": "exact", "seconds": 1}, "does not apply to sampler"),
+        ("shapley", {"sampler": "permutation", "tolerance": 0.1}, "only to 'truncated'"),
+        ("shapley", {"sampler": "permutations"}, "Did you mean 'permutation'"),
+        ("shapley", {"scoring": "acuracy"}, "Did you mean 'accuracy'"),
+        ("shapley", {"scoring": f1_score}, "make_scorer"),
+        ("shapley", {"model": LinearRegression()}, "is a regressor"),
+        ("shapley", {"model": GaussianNB}, "must be an instance"),
+        ("shapley", {"model": NearestMean(fewest=99), "on_failure": "chance"}, "on all of"),
+        ("cs_shapley", {"groups": np.arange(14) // 2}, "hold several"),
+        ("least_core", {"samples": 5}, "at least 76"),
+    ],
+)
+def test_bad_input_names_its_cause(method, options, cause):
+    with pytest.raises(InputError, match=cause):
+        play(method, **options)
+
+
+@pytest.fixture
+def eager_for_ray(monkeypatch):
+    monkeypatch.setattr(playing, "_MEASURING_SECONDS", 0)
+    monkeypatch.setattr(playing, "_WORTH_RAY_SECONDS", 0)
+    monkeypatch.setattr(playing, "most_cpus", lambda: 2)
+
+
+def test_a_scorer_that_cannot_travel_stays_in_process(eager_for_ray):
+    unpicklable = (each for each in ())
+    options = {"scoring": lambda model, x, y: unpicklable and model.score(x, y), "samples": 2}
+    assert play(**options).attrs["workers"] == 1
+    with pytest.raises(InputError, match="workers=1"):
+        play(**options, workers=2)
+
+
+def test_ray_takes_over_and_changes_nothing(eager_for_ray, survivors):
+    options = {"model": NearestMean(0.3, fewest=3), "on_failure": "chance", "target_sd": 0.015}
+    alone = play(**options, workers=1)
+    before, steps = (dict(os.environ), "ray" in sys.modules), []
+    shared = play(**options, progress=lambda *step: steps.append(step[1]))
+    assert shared.equals(alone)
+    assert shared.attrs == alone.attrs | {"workers": min(2, len(os.sched_getaffinity(0)))}
+    assert alone.attrs["fallbacks"] > 0
+    assert steps[-1] == alone.attrs["samples"]
+    assert before == (dict(os.environ), "ray" in sys.modules)
+    assert not survivors()

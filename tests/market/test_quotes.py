@@ -1,0 +1,261 @@
+import runpy
+import sys
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import tomli_w
+import torch
+from commands import invoke
+from support import (
+    autograd,
+    by_patient,
+    changed,
+    clipped,
+    edit_toml,
+    entries,
+    patients,
+    provisioned,
+    small_study,
+)
+
+from fedassay import InputError, RefusedError, load_study, quote, simulate
+from fedassay.data.records import load_records
+from fedassay.federation.in_process import run_in_process
+from fedassay.nodes import quoting
+from fedassay.nodes.endpoints import dealer_endpoint
+from fedassay.pins import der, host_and_port
+from fedassay.secure.identity import load_identity
+from fedassay.secure.ledger import Ledger
+from fedassay.study import parse_study
+from fedassay.valuation.lots import Lots, Spectrum
+from fedassay.valuation.methods import Scorer
+from fedassay.valuation.models import build_model
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    home = tmp_path_factory.mktemp("model")
+    return (
+        run_in_process(small_study(home / "input"), home / "run", seed=0).out
+        / "coordinator/model.safetensors"
+    )
+
+
+def asking(study, model, **keys):
+    if keys.get("price"):
+        keys["public"] = {"path": study.validator.path.with_name("public.csv")}
+        patients("public", 200, 9).to_csv(keys["public"]["path"], index=False)
+    tables = {"quote": {"model": model, "trained_on": 390, **keys}}
+    return parse_study(study.model_dump() | tables).with_paths(Path)
+
+
+def test_a_quote_is_the_second_order_gain_and_its_error_bar_is_right(study, model, tmp_path):
+    study = asking(study, model, epsilon=np.inf)
+    point = quoting.read_model(study, model.read_bytes(), "")
+    *sellers, buyer = (load_records(study, x, "") for x in study.parties.values())
+    slope = autograd(build_model(study), point, buyer.inputs, buyer.labels)[0].mean(axis=0)
+    each = [autograd(build_model(study), point, buyer.inputs, buyer.labels * 0 + n) for n in (0, 1)]
+    bend = sum(g.T * np.exp(-loss) @ g for g, loss in each) / len(buyer.labels)
+    expected = []
+    for held, party in zip(sellers, study.sites.values(), strict=True):
+        total = clipped(autograd(build_model(study), point, held.inputs, held.labels)[0], 3).sum(
+            axis=0
+        )
+        step = np.linalg.solve(bend + np.eye(16) / 4.8, total / (390 + party.records))
+        expected.append(slope @ step - step @ bend @ step / 2)
+    found = quote(study, tmp_path / "exact")
+    assert np.allclose(found.set_index("seller").value[list(study.sites)], expected, rtol=1e-3)
+    assert not found.attrs["private"]
+    assert not list(tmp_path.glob("exact/sites/*/quotes.csv"))
+
+    appraiser = quoting.Appraiser.of(
+        Scorer(study), point, slope, buyer.weighted, sellers[0].weighted
+    )
+    lots, generator = appraiser.lots, np.random.default_rng(0)
+    bends = lots.curvature.basis.T * lots.curvature.values @ lots.curvature.basis
+    prior = 130 * bends + 130**2 * (lots.drift * bends + lots.shifts.T @ lots.shifts)
+    rows = appraiser.rows(130, 10)
+    assert np.allclose(
+        rows, appraiser.steps @ prior @ np.linalg.inv(prior + 100 * np.eye(16)), atol=1e-4
+    )
+    sums = generator.multivariate_normal(np.zeros(16), prior, 4000) / 520
+    exact = [appraiser.quote(appraiser.steps, appraiser.steps @ x, 1, 0, 0)[0] for x in sums]
+    seen = sums + generator.normal(size=sums.shape) * 10 / 520
+    values, sds = np.array([appraiser.quote(rows, rows @ x, 1, 10 / 520, 0) for x in seen]).T
+    assert abs(np.mean(values - exact)) < 3 * np.std(values - exact) / 4000**0.5
+    assert np.sqrt(np.mean(sds**2)) == pytest.approx(np.std(values - exact), rel=0.07)
+
+
+def test_a_seller_pays_once_per_model_whatever_the_buyer_asks(study, model, tmp_path, monkeypatch):
+    study, seen = asking(by_patient(study), model), []
+    monkeypatch.setattr(
+        quoting,
+        "noised_gradient",
+        lambda *x, real=quoting.noised_gradient: seen.append(real(*x)) or seen[-1],
+    )
+    first = quote(study, tmp_path / "out")
+    priced = quote(asking(study, model, price=True), tmp_path / "out")
+    assert np.array_equal(seen[:2], seen[2:])
+    ledger = Ledger(tmp_path / "out/sites/big/ledger.sqlite")
+    assert [0.99 < x.budget.epsilon <= 1 for x in ledger.reservations().values()] == [True]
+    assert [name for name, _ in entries(tmp_path / "out/validator", "charge")] == [
+        "count",
+        "direction_clip",
+        "direction",
+    ]
+    assert (priced.value_sd > 0).all()
+    assert first.attrs["private"]
+    told = (tmp_path / "out/sites/big/quotes.csv").read_text().splitlines()
+    assert told[1:] == [
+        x for x in priced.attrs["path"].read_text().splitlines() if x.startswith("big")
+    ]
+
+
+@pytest.mark.parametrize("scale", [1, 1e6, 1e30])
+def test_no_patient_moves_a_gradient_sum_past_its_clip(study, scale):
+    point = (np.random.default_rng(0).normal(size=16) * scale).astype(np.float32)
+    patient = np.full((4, 7), 50, np.float32), np.array([0, 0, 0, 0]), np.full(4, 0.25)
+    moved = [
+        np.linalg.norm(Scorer(study).clipped_sum(sign * point, 3, *patient)) for sign in (1, -1)
+    ]
+    assert max(moved) == pytest.approx(3)
+
+
+def test_deployed_nodes_quote_under_their_own_policies(study, model, tmp_path):
+    made = provisioned(study, tmp_path / "roles")
+    tables = tomllib.loads(made.study.read_text())
+    del tables["coordinator"]
+    made.study.write_text(
+        tomli_w.dumps(tables | {"quote": {"model": str(model), "trained_on": 390}})
+    )
+    study = load_study(made.study)
+    configs = [home / "node.toml" for home in made.homes.parties(study)]
+    with pytest.raises(RefusedError, match="differs from the approved"):
+        quote(study, tmp_path / "early", config=configs[0])
+    assert "exact_quotes = true" in invoke("approve", made.study, "--config", configs[2]).stderr
+    edit_toml(configs[2], lambda x: x["policy"].update(exact_quotes=True))
+    shown = [
+        invoke("approve", made.study, "--config", x, "--hash", study.digest()).stdout
+        for x in configs
+    ]
+    assert "once for this model" in shown[0]
+    assert "UNLESS a seller colludes" in shown[2]
+    edit_toml(
+        made.study,
+        lambda x: (
+            x["quote"].update(model=None, sha256=study.quote.sha256) or x["quote"].pop("model")
+        ),
+    )
+    studies = [load_study(made.study)] * 2 + [study]
+    dealer = dealer_endpoint(
+        load_identity(made.dealer / "key.pem"),
+        der(study.validator.certificate),
+        {name: der(site.certificate) for name, site in study.sites.items()},
+        largest=1000,
+        address=host_and_port(study.dealers["rehearsal"].address),
+    )
+    with dealer, ThreadPoolExecutor(3) as pool:
+        jobs = [
+            pool.submit(quote, studies[n], tmp_path / str(n), config=configs[n]) for n in (2, 0, 1)
+        ]
+        assert [len(job.result(120)) for job in jobs] == [2, 0, 0]
+    assert entries(tmp_path / "roles/sites/little", "charge") == [("gradient", 0)]
+    assert entries(tmp_path / "roles/validator", "charge") == []
+
+
+def test_what_cannot_be_quoted_is_refused_before_anything_is_spent(study, model, tmp_path):
+    odd = tmp_path / "odd.safetensors"
+    safetensors.torch.save_file({"0.weight": torch.ones(8).to(torch.float8_e8m0fnu)}, odd)
+    for bad, message in (
+        (study, r"no \[quote\] table"),
+        (changed(asking(study, model), model={"kind": "mlp"}), "has other layers"),
+        (changed(asking(study, model), quote={"sha256": "0" * 64}), "is not the model"),
+        (asking(study, study.validator.path), "is not a model.safetensors"),
+        (asking(study, odd), "unsupported type 'F8_E8M0'"),
+    ):
+        with pytest.raises(InputError, match=message):
+            quote(bad, tmp_path / "out")
+    with pytest.raises(InputError, match="fedassay quote"):
+        simulate(asking(study, model), tmp_path / "out")
+    with pytest.raises(InputError, match=r"\[quote.public\]"):
+        changed(asking(study, model), quote={"price": True})
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_example_goes_from_quotes_to_payouts(tmp_path, monkeypatch, capsys, no_engine):
+    monkeypatch.setattr(sys, "argv", ["market.py", str(tmp_path / "market"), "--rounds=4"])
+    runpy.run_path(
+        str(Path(__file__).parents[2] / "examples/market/market.py"), run_name="__main__"
+    )
+    payouts = (tmp_path / "market/run/coordinator/payouts.csv").read_text()
+    assert "mislabelled" in capsys.readouterr().out
+    assert "mislabelled" not in payouts
+    assert "large," in payouts
+
+
+def test_a_regression_by_a_network_is_quoted(study, tmp_path):
+    label = {"column": "dose", "range": [-3, 3]}
+    given = study.model_dump() | {"label": label, "model": {"kind": "mlp", "hidden": [30]}}
+    del given["features"]["dose"]
+    run = run_in_process(study := parse_study(given), tmp_path / "run", seed=0).out
+    quotes = [
+        quote(
+            asking(study, run / "coordinator/model.safetensors", epsilon=x),
+            tmp_path / str(x),
+            seed=0,
+        ).set_index("seller")
+        for x in (50.0, np.inf)
+    ]
+    assert ((quotes[0].value - quotes[1].value).abs() < 4 * quotes[0].value_sd).all()
+
+
+def test_a_networks_price_has_an_error_bar_near_the_spread_of_its_noise(study, tmp_path):
+    study = changed(
+        study, model={"kind": "mlp"}, training={"rounds": 20}, validation={"epsilon": 1.0}
+    )
+    model = run_in_process(study, tmp_path / "run", seed=0).out / "coordinator/model.safetensors"
+    study = asking(study, model, price=True)
+    prices = [quote(study, tmp_path / str(x), seed=x).set_index("seller") for x in range(6)]
+    values, sds = np.array([x.loc["big", ["value", "value_sd"]] for x in prices], float).T
+    assert values.std(ddof=1) / 3 < sds.mean() < 3 * values.std(ddof=1)
+
+
+def test_a_lots_length_beyond_the_axes_is_that_of_its_prior():
+    generator = np.random.default_rng(0)
+    basis = np.linalg.qr(generator.normal(size=(9, 4)))[0].T
+    lots = Lots(Spectrum(np.arange(1.0, 5), 0.3, basis), 0.02, generator.normal(size=(2, 9)))
+    beyond = np.eye(9) - basis.T @ basis
+    bends = basis.T * lots.curvature.values @ basis + 0.3 * beyond
+    prior = 7 * bends + 7**2 * (0.02 * bends + lots.shifts.T @ lots.shifts)
+    assert lots.beyond_axes(7) ** 2 == pytest.approx(np.trace(beyond @ prior))
+
+
+def test_another_clip_costs_the_sellers_again_and_not_the_buyer(study, model, tmp_path):
+    for clip in (3, 2):
+        quote(asking(changed(study, training={"clip": clip}), model, price=True), tmp_path / "out")
+    assert len(entries(tmp_path / "out/sites/big", "charge")) == 2
+    assert len(entries(tmp_path / "out/validator", "charge")) == 3
+
+
+def test_only_the_buyer_is_asked_for_the_public_table(study, model, tmp_path):
+    made = provisioned(study, tmp_path / "roles")
+    terms = {"model": str(model), "trained_on": 390, "price": True, "public": {"sha256": "0" * 64}}
+    edit_toml(made.study, lambda x: x.update(quote=terms) or x.pop("coordinator"))
+    seller, _, buyer = (
+        invoke("check", made.study, "--config", home / "node.toml")
+        for home in made.homes.parties(study)
+    )
+    assert seller.exit_code == 0
+    assert "this party needs a copy" in buyer.stderr
+
+
+def test_advice_on_a_quote_fits_a_quote(study, model, tmp_path):
+    study = changed(study, validation={"delta": 0.01})
+    assert not asking(study, model).cautions()
+    assert "validation delta" in asking(study, model, price=True).cautions()[0]
+    with pytest.raises(InputError, match=r"a file of their own\.$"):
+        quote(asking(study, model, public={"path": study.validator.path}), tmp_path / "out")

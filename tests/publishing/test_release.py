@@ -1,0 +1,160 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import tomli_w
+from commands import invoke
+from support import by_patient, changed, entries, small_study
+
+from fedassay import InputError, RefusedError, StudyWarning, release
+from fedassay.federation.in_process import run_in_process
+from fedassay.federation.verification import verify
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    home = tmp_path_factory.mktemp("publishing")
+    study = small_study(home / "input")
+    values = run_in_process(study, home / "run", seed=0).records("big")
+    return home, values.merge(pd.read_csv(study.sites["big"].path), on="id")
+
+
+@pytest.fixture
+def site(finished, tmp_path):
+    return shutil.copytree(finished[0] / "run", tmp_path / "run") / "sites" / "big"
+
+
+def test_with_little_noise_each_form_gives_the_true_answer(finished, site):
+    rows = finished[1]
+    clip = rows.value.abs().max()
+
+    def sharp(form, **options):
+        return release(site, form, epsilon=10_000, clip=clip, **options)
+
+    assert np.allclose(
+        sharp("histogram")["count"], np.histogram(rows.value, 10, (-clip, clip))[0], atol=0.1
+    )
+    found = sharp("quantiles")
+    assert found.low.le(true := rows.value.quantile(found["quantile"]).to_numpy()).all()
+    assert found.high.ge(true).all()
+    assert np.allclose(found.value, true, atol=clip / 16)
+    quarters = pd.cut(rows.age, [-1, 25, 50, 75, 100])
+    means = sharp("means", by=["age", "ward"])
+    assert means.cohort[:2].tolist() == ["0 to 25", "over 25 to 50"]
+    expected = [*rows.value.groupby(quarters).mean(), *rows.value.groupby(rows.ward).mean()]
+    assert (abs(means.value - expected) < 5 * means.value_sd).all()
+    totals = rows.value.groupby(rows.ward).sum().sort_values(ascending=False)
+    assert sharp("ranking", by="ward", count=3).cohort.tolist() == totals.index.tolist()
+    assert sharp("top", by="ward").cohort.tolist() == [totals.index[0]]
+    assert sharp("top-value", by="ward").total[0] == pytest.approx(totals.iloc[0], abs=clip / 10)
+    labels = rows.value.groupby(rows.outcome).sum()
+    assert sharp("above", by="outcome", threshold=labels.mean()).cohort.tolist() == [
+        labels.idxmax()
+    ]
+    assert "too near" in sharp("above", by="outcome", threshold=labels.max()).note[0]
+    with pytest.warns(StudyWarning, match="zero plus noise: 1 of them"):
+        vector = sharp("vector", ids=["nobody", *rows.id[:50]])
+    assert (abs(vector.value - [0, *rows.value[:50]]) < 5 * vector.value_sd).all()
+    assert vector.value[0] != 0
+    assert len(list(verify(site.parents[1]))) > 3
+
+
+def test_the_command_charges_once_and_repeats_its_answer(finished, site):
+    arguments, before = (
+        ("release", site, "--form=histogram", "--epsilon=2"),
+        entries(site, "charge"),
+    )
+    assert "signal-to-noise: " in invoke(*arguments, "--dry-run").stdout
+    assert entries(site, "charge") == before
+    first, second = invoke(*arguments), invoke(*arguments)
+    assert first.stdout == second.stdout
+    assert "signal-to-noise: " in first.stderr
+    assert entries(site, "charge") == [*before, ("clip", 0), ("sums", 0)]
+    (written,) = (json.loads(x.read_text()) for x in site.glob("published/*.json"))
+    assert 1.99 < written["epsilon"] <= 2
+    assert not written["private"]
+    assert 0.3 < written["clip"] / (1.5 * finished[1].value.abs().quantile(0.85)) < 3
+    assert "5.99" in invoke("budget", site).stdout.splitlines()[-1].replace("5.98", "5.99")
+
+
+def test_mostly_noise_needs_an_override_and_names_a_form_that_works(finished, site, tmp_path):
+    (tmp_path / "ids.csv").write_text("ward;ID\n" + "".join(f"a;{x}\n" for x in finished[1].id[:5]))
+    arguments = "release", site, "--form=vector", "--epsilon=1", "--ids", tmp_path / "ids.csv"
+    refused, before = invoke(*arguments), entries(site, "reservation")
+    assert refused.exit_code == 3
+    assert "Form means with --by outcome" in refused.stderr
+    assert len(before) == 1
+    assert len(release(site, "means", epsilon=1, by="outcome")) == 2
+    assert finished[1].id[4] in invoke(*arguments, "--anyway").stdout
+
+
+def test_a_lifetime_budget_binds(site, tmp_path):
+    config = {
+        "key": str(site / "key.pem"),
+        "ledger": str(site / "ledger.sqlite"),
+        "data": {"path": "x"},
+    }
+    policy = {"epsilon": 5.5, "delta": 1e-3, "protections": ["mpc"]}
+    (path := tmp_path / "node.toml").write_text(tomli_w.dumps(config | {"policy": policy}))
+    release(site, "histogram", epsilon=1, config=path)
+    with pytest.raises(RefusedError, match="past the budget"):
+        release(site, "histogram", epsilon=1, bins=4, config=path)
+    assert len(entries(site, "reservation")) == 2
+
+
+@pytest.mark.parametrize(
+    ("form", "options", "message"),
+    [
+        ("histgram", {}, "must be 'histogram'"),
+        ("means", {}, "needs `by`"),
+        ("means", {"by": "wrd"}, "Did you mean 'ward'"),
+        ("histogram", {"by": "ward"}, "`by` does not apply"),
+        ("histogram", {"epsilon": np.inf}, "must be finite"),
+        ("histogram", {"delta": 0.1}, "well below"),
+        ("histogram", {"clip": -1.0}, "clip"),
+        ("ranking", {"by": "ward", "count": 4}, "more than the 3 cohorts"),
+        ("vector", {"ids": [1, "1"]}, "more than once"),
+    ],
+)
+def test_a_bad_request_spends_nothing(site, form, options, message):
+    with pytest.raises(InputError, match=message):
+        release(site, form, **{"epsilon": 1, **options})
+    assert len(entries(site, "reservation")) == 1
+
+
+@pytest.mark.parametrize(
+    ("tables", "error", "message"),
+    [
+        ({"valuation": {"method": "trak", "curvature": "site"}}, RefusedError, "site curvature"),
+        (
+            {"valuation": {"method": "tknn_shapley"}, "validation": {"protection": "public"}},
+            RefusedError,
+            "neighbour counts",
+        ),
+        ({"table": {"id": None}}, InputError, r"needs \[table\] id"),
+    ],
+)
+def test_values_that_depend_on_other_patients_are_not_published(
+    study, tmp_path, tables, error, message
+):
+    run_in_process(changed(study, **tables), tmp_path / "run")
+    with pytest.raises(error, match=message):
+        release(tmp_path / "run/sites/big", "vector", epsilon=100, ids=["1"])
+
+
+def test_a_patient_counts_once_however_many_rows_it_has(study, tmp_path):
+    result = run_in_process(by_patient(study), tmp_path / "run")
+    counts = release(result.out / "sites/big", "histogram", epsilon=10_000)["count"]
+    assert counts.sum() == pytest.approx(len(result.patients("big")), abs=0.3)
+
+
+def test_a_useless_or_reordered_request_costs_nothing_more(site):
+    with pytest.raises(InputError, match="not a whole table"):
+        release(site, "vector", epsilon=30, ids=pd.DataFrame({"id": ["a"]}))
+    with pytest.raises(RefusedError, match="clip is far wider"):
+        release(site, "histogram", epsilon=5, clip=1000.0, bins=np.int64(3))
+    orders = (["ward", "age"], ["age", "ward"])
+    one, other = (release(site, "means", epsilon=5, by=x, anyway=True) for x in orders)
+    assert one.equals(other)
