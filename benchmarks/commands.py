@@ -40,7 +40,8 @@ def help_seconds():
 
 def main():
     print(f"fedassay --help: {statistics.median(help_seconds() for _ in range(9)):.2f} s")
-    for arguments in (["demo"], *(["simulate", study] for study in sys.argv[1:])):
+    jobs = ([job, study] for study in sys.argv[1:] for job in ("simulate", "audit"))
+    for arguments in (["demo"], *jobs):
         with tempfile.TemporaryDirectory() as out:
             seconds, memory = measure(*arguments, "--out", out)
         print(f"fedassay {' '.join(arguments)}: {seconds:.0f} s, {memory:.1f} GB")

@@ -1,14 +1,9 @@
 """The data and models that the speed benchmarks run on."""
 
-import gzip
-import os
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
+from images import load
 from torch import nn
-
-FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
 
 def mlp():
@@ -27,16 +22,8 @@ def cnn():
 
 def fashion():
     """Fashion-MNIST's 60,000 training images and their labels."""
-    if not FASHION.is_dir():
-        raise SystemExit(
-            "Install Debian's dataset-fashion-mnist, or set FASHION_MNIST to its folder."
-        )
-
-    def read(name, header):
-        content = gzip.decompress((FASHION / f"train-{name}-ubyte.gz").read_bytes())
-        return np.frombuffer(content, np.uint8, offset=header)
-
-    return read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)
+    images, labels = load().train
+    return images[..., 0], labels
 
 
 def _write_study(folder, head, parties):

@@ -1,0 +1,316 @@
+"""How fair payouts are, how far they can be gamed, and how good quotes are.
+
+python benchmarks/market.py STUDY --column COUNTRY [fairness] [network] [gaming] [quotes]
+
+Every party takes its rows from one file by `--column`. The rows that no party takes are "others".
+"""
+
+import argparse
+import itertools
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.stats import spearmanr
+
+import fedassay
+from fedassay.data.records import load_records
+from fedassay.federation import payouts
+from fedassay.federation.in_process import DirectGrid, run_in_process
+from fedassay.federation.trajectory_files import TrajectoryFolder
+from fedassay.federation.verification import verified
+from fedassay.nodes.releases import solo_cost
+from fedassay.nodes.signed_run import solo_hash
+from fedassay.nodes.site import Site
+from fedassay.study import parse_study
+from fedassay.valuation import metrics
+from fedassay.valuation.coalitions import coalitions_of
+from fedassay.valuation.methods import Scorer
+from fedassay.valuation.models import build_model, outputs
+from fedassay.valuation.site_games import retrained, solo_start
+
+CORRUPTED, SELLERS, LOT, PUBLIC_ROWS = 0.4, 12, 500, 500
+
+
+@dataclass
+class Bench:
+    study: fedassay.Study
+    column: str
+    folder: Path
+    runs: int
+
+    def __post_init__(self):
+        study, self.numbers = self.study, itertools.count()
+        rows = pd.read_csv(
+            study.validator.path, dtype=str, keep_default_na=False, encoding="latin-1"
+        )
+        rows = rows[list(dict.fromkeys([self.column, study.label.column, *study.features]))]
+        own = {
+            x: rows[self.column].isin(party.where[self.column])
+            for x, party in study.parties.items()
+        }
+        self.sites = {name: rows[own[f"site {name}"]] for name in study.sites}
+        others = rows[~np.any(list(own.values()), axis=0)]
+        self.validators = {study.validator.name: rows[list(own.values())[-1]], "others": others}
+
+    def out(self):
+        return self.folder / str(next(self.numbers))
+
+    def party(self, rows):
+        rows.to_csv(path := self.out().with_suffix(".csv"), index=False)
+        return {"records": len(rows), "path": path}
+
+    def corrupted(self, rows, share, seed=0):
+        """Move that share of the labels on to the next class."""
+        groups = list(self.study.label.classes.values())
+        moved = {
+            x: after[0] for group, after in itertools.pairwise([*groups, groups[0]]) for x in group
+        }
+        column, wrong = (
+            self.study.label.column,
+            np.random.default_rng(seed).random(len(rows)) < share,
+        )
+        return rows.assign(**{column: rows[column].mask(wrong, rows[column].replace(moved))})
+
+    def with_parties(self, sites, validator, method="merged", **tables):
+        """Record values are not wanted, so they are made as cheap as they can be."""
+        given = self.study.model_dump() | {"valuation": {"site_method": method, "checkpoints": 1}}
+        given["validation"]["protection"] = "noise"
+        parties = {name: x if isinstance(x, dict) else self.party(x) for name, x in sites.items()}
+        return parse_study(given | {"sites": parties, "validator": self.party(validator)} | tables)
+
+    def shares(self, study, seed=0, **options):
+        self.last = run_in_process(study, self.out(), seed=seed, **options).out / "coordinator"
+        return np.array(verified(self.last).basis["shares"]) / payouts.PARTS
+
+
+def misplaced(found, truth):
+    return np.abs(found - truth).sum() / 2
+
+
+def fairness(bench):
+    by_size, table = sorted(bench.sites, key=lambda name: -len(bench.sites[name])), {}
+    for bad in ([], by_size[2:3], by_size[1:5:3]):
+        sites = {
+            x: bench.corrupted(rows, CORRUPTED * (x in bad)) for x, rows in bench.sites.items()
+        }
+        sizes = np.array([len(rows) for rows in sites.values()])
+        for name, validator in bench.validators.items():
+            truth = bench.shares(bench.with_parties(sites, validator, "retrain"))
+            row = {"record count": misplaced(sizes / sizes.sum(), truth)}
+            for method, runs in (("merged", bench.runs), ("per_round", 1), ("in_run", 1)):
+                study = bench.with_parties(sites, validator, method)
+                found = [misplaced(bench.shares(study, seed), truth) for seed in range(runs)]
+                row |= {method: np.mean(found)} | (
+                    {"merged, worst": max(found)} if method == "merged" else {}
+                )
+            table[name, " ".join(bad) or "none"] = row
+            print(name, bad, row, file=sys.stderr)
+    print("Share of the pot misplaced, by validator and corrupted sites")
+    print(pd.DataFrame(table).T.round(3).to_string(), flush=True)
+
+
+def network(bench):
+    sizes, table = np.array([len(rows) for rows in bench.sites.values()]), {}
+    for name, validator in bench.validators.items():
+        mlp = {"model": {"kind": "mlp"}}
+        truth = bench.shares(bench.with_parties(bench.sites, validator, "retrain", **mlp))
+        study, found = bench.with_parties(bench.sites, validator, **mlp), []
+        judge, game = load_records(study, study.validator, ""), coalitions_of(study)
+        mixes = game.masks * sizes / (game.masks @ sizes)[:, None]
+        for seed in range(bench.runs):
+            by_outputs = bench.shares(study, seed)
+            solos = TrajectoryFolder(bench.last / "trajectory").load().solos.updates
+            losses = np.array(
+                [loss(study, judge, solo_start(study) + x) for x in [0, *mixes @ solos]]
+            )
+            read = game.read(game.vectors((losses[0] - losses[1:])[None])[0], 0)
+            by_weights = np.array(payouts.shares(study, read)) / payouts.PARTS
+            found.append(
+                [misplaced(x, truth) for x in (by_outputs, by_weights, sizes / sizes.sum())]
+            )
+        table[name] = np.mean(found, axis=0)
+    print("Share misplaced with an MLP. The mean of weights has no validator's noise.")
+    print(
+        pd.DataFrame(table, ["mean of outputs", "mean of weights", "record count"]).T.round(3),
+        flush=True,
+    )
+
+
+def loss(study, judge, point):
+    logits = outputs(build_model(study), point.astype(np.float32), judge.inputs)
+    return metrics.mean_loss(study.label, logits, judge.labels, None)
+
+
+def cheating(solo, update):
+    """The last site changes its solo model and its updates. It knows the last global step."""
+
+    class Cheat(Site):
+        def solo(self):
+            honest.append(super().solo()["update"])
+            return {"update": solo(honest[0], self.node).astype(np.float32)}
+
+        def train(self, request):
+            if honest:  # Its own code would refuse a run that has another solo model.
+                request = request | {"solos": request["solos"].copy()}
+                request["solos"][self.node.number] = solo_hash(honest[0])
+            seen.append(request["checkpoint"])
+            step = seen[-1] - seen[-2] if request["round"] else 0 * seen[-1]
+            made = super().train(request)["update"]
+            return {"update": update(made, step).astype(np.float32)}
+
+    def grid(federation):
+        seen.clear()
+        honest.clear()
+        federation.parties[-2] = Cheat(**vars(federation.parties[-2]))
+        return DirectGrid(federation)
+
+    seen, honest = [], []
+    return {"grid": grid}
+
+
+def gaming(bench):
+    generator = np.random.default_rng(0)
+
+    def own_noise(like, node):
+        training, cost = node.study.training, solo_cost(node.study)
+        step = training.learning_rate * training.clip / (cost.sample_rate * node.party.units)
+        return generator.normal(size=like.shape) * step * cost.noise_multiplier * cost.steps**0.5
+
+    name = sorted(bench.sites, key=lambda x: len(bench.sites[x]))[len(bench.sites) // 2 - 1]
+    rows, rest = bench.sites[name], {x: each for x, each in bench.sites.items() if x != name}
+    bench.shares(bench.with_parties(rest, bench.validators["others"], "in_run"))
+    shared_model = TrajectoryFolder(bench.last / "trajectory").load().trajectory.checkpoints[-1]
+    honest, nothing = {"cheat": rows}, lambda x, _: 0 * x
+    strategies = {
+        "honest": (honest, {}),
+        "sends noise": (
+            honest,
+            cheating(own_noise, lambda x, _: generator.normal(size=x.shape) * x.std()),
+        ),
+        "sends nothing": (honest, cheating(nothing, nothing)),
+        "copies the global update": (honest, cheating(nothing, lambda _, step: step)),
+        "duplicates its records": ({"cheat": pd.concat([rows, rows])}, {}),
+        "declares 3 times its records": (
+            {"cheat": bench.party(rows) | {"records": 3 * len(rows)}},
+            {},
+        ),
+        "scales by 1.5": (honest, cheating(*[lambda x, _: 1.5 * x] * 2)),
+        "scales by 3": (honest, cheating(*[lambda x, _: 3 * x] * 2)),
+        "hands in a model of all sites": (honest, cheating(lambda *_: shared_model, nothing)),
+        "splits in two": ({"cheat": rows[::2], "twin": rows[1::2]}, {}),
+    }
+    table = {}
+    for (judge, validator), (strategy, (own, options)) in itertools.product(
+        bench.validators.items(), strategies.items()
+    ):
+        for method in ["merged", "per_round"][
+            : 1 + (strategy in ("honest", "copies the global update"))
+        ]:
+            study = bench.with_parties(rest | own, validator, method)
+            found = [bench.shares(study, seed, **options)[len(rest) :].sum() for seed in range(3)]
+            table.setdefault(f"{strategy}, {method}", {}).update(
+                {judge: np.mean(found), f"{judge}, most": max(found)}
+            )
+    print(f"Share of the pot for {name}")
+    print(pd.DataFrame(table).T.round(3).to_string(), flush=True)
+
+
+def quotes(bench):
+    (first, judge), (_, others) = bench.validators.items()
+    public = others.sample(PUBLIC_ROWS, random_state=0)
+    others, public = others.drop(public.index), {"path": bench.party(public)["path"]}
+    largest = others[bench.column].value_counts().index[:SELLERS]
+    natural = {x: others[others[bench.column] == x] for x in largest}
+
+    def spoiled(lots):
+        shares = np.random.default_rng(0).permutation(np.linspace(0, 0.8, len(lots)))
+        return {
+            x: bench.corrupted(lots[x], share, n)
+            for n, (x, share) in enumerate(zip(lots, shares, strict=True))
+        }
+
+    def lots(rows):
+        shuffled = rows.sample(frac=1, random_state=0)
+        return {f"lot{n}": shuffled[n::SELLERS][:LOT] for n in range(SELLERS)}
+
+    smallest = sorted(bench.sites, key=lambda x: len(bench.sites[x]))[:2]
+    bases = {"all sites": bench.sites, "two smallest": {x: bench.sites[x] for x in smallest}}
+    markets = {
+        f"{first} buys, countries as they are": (judge, natural),
+        f"{first} buys, countries with wrong labels": (judge, spoiled(natural)),
+        f"others buy, {first} lots with wrong labels": (others, spoiled(lots(judge))),
+    }
+    table = {}
+    for (market, (buyer, sellers)), (base, sites) in itertools.product(
+        markets.items(), bases.items()
+    ):
+        everyone = bench.with_parties(sites | sellers, buyer, "in_run")
+        *held, judged = (load_records(everyone, x, "") for x in everyone.parties.values())
+        blocks, masks = (
+            [[(x.inputs, x.labels)] for x in held],
+            np.eye(len(held) + 1, len(held), dtype=bool)[len(sites) :],
+        )
+        masks[:, : len(sites)] = True
+        *after, before = (
+            loss(everyone, judged, retrained(Scorer(everyone), solo_start(everyone), blocks, x))
+            for x in masks
+        )
+        found = []
+        choices = {
+            "no table": {},
+            "public table": {"public": public},
+            "price": {"public": public, "price": True},
+            "epsilon 4": {"public": public, "epsilon": 4.0},
+            "no noise": {"public": public, "epsilon": np.inf},
+        }
+        for seed in range(bench.runs):
+            trained = bench.with_parties(sites, buyer, "in_run")
+            model = (
+                run_in_process(trained, bench.out(), seed=seed).out
+                / "coordinator/model.safetensors"
+            )
+            made = {}
+            for name, keys in choices.items():
+                terms = {"model": model, "trained_on": trained.units, **keys}
+                asking = bench.with_parties(
+                    sellers, buyer, valuation={}, validation={}, quote=terms
+                )
+                frame = fedassay.quote(asking, bench.out(), seed=seed)
+                made[name] = frame.set_index("seller").loc[list(sellers)]
+            gains, noised = before - np.array(after), made["public table"]
+            found.append({x: spearmanr(each.value, gains).statistic for x, each in made.items()})
+            if len(set(sizes := list(map(len, sellers.values())))) > 1:
+                found[-1]["record count"] = spearmanr(sizes, gains).statistic
+            misses = (noised.value - made["no noise"].value).abs() / noised.value_sd
+            found[-1]["within 2 sd"] = (misses < 2).mean()
+        table[market, base] = pd.DataFrame(found).mean()
+    print(
+        "Rank correlation of quotes with the gain from retraining, by market and the model's sites"
+    )
+    print(pd.DataFrame(table).T.round(2).to_string(), flush=True)
+
+
+def main():
+    parts = {each.__name__: each for each in (fairness, network, gaming, quotes)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study")
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--column", required=True)
+    parser.add_argument("--runs", type=int, default=5)
+    options = parser.parse_intermixed_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(
+            fedassay.load_study(options.study), options.column, Path(scratch), options.runs
+        )
+        for name in options.parts:
+            parts[name](bench)
+
+
+if __name__ == "__main__":
+    main()
