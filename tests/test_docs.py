@@ -15,6 +15,7 @@ from support import edit_toml, entries, patients
 
 import fedassay
 from fedassay.deployment.provisioning import on_loopback
+from fedassay.explaining.service import Service
 from fedassay.study import parse_study
 
 ROOT = Path(__file__).parents[1]
@@ -74,6 +75,9 @@ def test_studies_are_valid(page):
     whole = tomllib.loads(blocks("docs/study-file.md", "toml")[0][1])
     for _, text in blocks(page, "toml"):
         tables = tomllib.loads(text)
+        if "holder" in tables:  # A service's file, whose certificates the reader makes.
+            assert set(tables) == set(Service.model_fields)
+            continue
         assert parse_study(tables if "name" in tables else whole | tables).sites
 
 
