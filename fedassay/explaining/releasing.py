@@ -16,6 +16,7 @@ from fedassay.explaining.forms import USUAL_CLIP, Limits, Wanted
 from fedassay.explaining.kept import Kept
 from fedassay.federation.folders import LEDGER
 from fedassay.files import make_folder, read_json, write_csv, write_json
+from fedassay.nodes.publishing.request import require_payable
 from fedassay.secure.gate import Gate
 from fedassay.secure.ledger import Budget, Ledger, total
 
@@ -57,6 +58,7 @@ def release_explanation(
         RefusedError: The budget or the expected noise forbids it. Nothing was spent.
     """
     kept = Kept.load(home := Path(folder))
+    require_payable(epsilon, exact="explanation.csv")
     wanted = parse(Wanted, {"form": form, "epsilon": epsilon, **options}, "release")
     limits, lifetime = _limits(wanted, kept), _lifetime(home, budget)
     _check(wanted, kept, limits, public_baseline)
@@ -117,8 +119,6 @@ def _lifetime(home: Path, given: object) -> Budget:
 
 
 def _check(wanted: Wanted, kept: Kept, limits: Limits, public_baseline: bool) -> None:
-    if wanted.epsilon == math.inf:
-        raise InputError("release: `epsilon` must be finite. The exact table is explanation.csv.")
     if (wanted.count or 0) > len(kept.values):
         raise InputError(f"release: `count` is more than the {len(kept.values)} features.")
     largest = limits.clip if limits.bounds is None else np.abs(limits.bounds).max()

@@ -8,7 +8,18 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedassay.sections import Count, Delta, Epsilon, Finite, Name, Section, require_distinct
+from fedassay.errors import InputError
+from fedassay.sections import (
+    LARGEST_EPSILON,
+    SMALLEST_EPSILON,
+    Count,
+    Delta,
+    Epsilon,
+    Finite,
+    Name,
+    Section,
+    require_distinct,
+)
 from fedassay.secure.ledger import Allowance, Plan, shared_plan
 from fedassay.secure.mechanisms import QUANTILE_STEPS
 from fedassay.secure.selection import Choice
@@ -30,6 +41,17 @@ _REQUIRED = ("by", "threshold", "count", "ids")
 # patients do, and a forecast takes their means to differ by a tenth of the clip.
 _TYPICAL_VALUE, _TYPICAL_COHORT = 1 / 3, 1 / 10
 _USUAL_CLIP = 5.0  # Over all sites' patients. A wider clip adds noise and no signal.
+
+
+def require_payable(epsilon: object, *, exact: str) -> None:
+    """Only an audit may switch a publication's noise off. `exact` names the file that has none."""
+    if isinstance(epsilon, float) and epsilon == math.inf:
+        raise InputError(f"release: `epsilon` must be finite. The exact values are in {exact}.")
+    if isinstance(epsilon, int | float) and not SMALLEST_EPSILON <= epsilon <= LARGEST_EPSILON:
+        raise InputError(
+            f"release: `epsilon` must lie between {SMALLEST_EPSILON:g} and {LARGEST_EPSILON:g}, "
+            f"but is {epsilon}."
+        )
 
 
 class Request(Section):
