@@ -122,7 +122,7 @@ class Line:
                 tap = Tap(answer.channel)
                 scores = replace(answer, channel=cast(Channel, tap)).securely(score)
                 return View(blocks, np.concatenate([each.products for each in scores]), tap)
-            for block in node.blocks(block_sizes(node.party.records, node.scorer.footprint())):
+            for block in node.blocks(block_sizes(node.party.records, node.scorer.footprint)):
                 score(block[0], block[1], list)
             return View(blocks, View(blocks, np.zeros(0)).times(answer.direction()))
 

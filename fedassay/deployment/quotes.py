@@ -5,6 +5,7 @@ import os
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,19 +14,21 @@ import pandas as pd
 
 from fedassay.deployment import network
 from fedassay.deployment.policy import admit, load_config
-from fedassay.errors import InputError, ProtocolError, UnreachableError
+from fedassay.errors import InputError, ProtocolError, StudyWarning, UnreachableError
 from fedassay.federation.capacity import require_fit_model, require_hardware
 from fedassay.federation.folders import Folders
 from fedassay.federation.loopback import federation
 from fedassay.federation.simulation import check_parties
 from fedassay.files import locked, make_folder, read_json, write_csv, write_json
 from fedassay.nodes.node import Node
-from fedassay.nodes.quoting import Buyer, model_file, sell, terms
+from fedassay.nodes.quoting import Appraisal, Buyer, model_file, sell, terms
 from fedassay.nodes.workers import in_process
+from fedassay.report.readings import Z95
 from fedassay.secure.channel import LOOPBACK, Channel, Endpoint, listen
 from fedassay.study import Study
+from fedassay.text import listing
 
-Quotes = dict[str, tuple[float, float]]
+Quotes = dict[str, Appraisal]
 
 _RETRY_SECONDS = 2
 _log = logging.getLogger(__name__)
@@ -61,7 +64,8 @@ def quote(
         _deployed(study, Path(config), folder) if config else _simulated(study, folder, seed)
     )
     frame = pd.DataFrame(
-        [(name, *x) for name, x in found.items()], columns=["seller", "value", "value_sd"]
+        [(name, x.value, x.sd) for name, x in found.items()],
+        columns=["seller", "value", "value_sd"],
     )
     frame = frame.sort_values("value", ascending=False, ignore_index=True)
     frame.attrs = {"private": not study.not_private_because(seed), "path": home / "quotes.csv"}
@@ -71,7 +75,21 @@ def quote(
         seed,
         dict(zip(frame["seller"], frame[["value", "value_sd"]].to_numpy().tolist(), strict=True)),
     )
+    _warn_of_clipping(found)
     return frame
+
+
+def _warn_of_clipping(quotes: Quotes) -> None:
+    """Only to the buyer's own steward, after every price has been sent."""
+    moved = [
+        f"{name} by {x.clipped:+.2g}" for name, x in quotes.items() if abs(x.clipped) > Z95 * x.sd
+    ]
+    if moved:
+        message = (
+            f"Clipping the buyer's gradients moved prices beyond their margins: {listing(moved)}. "
+            "Unpriced quotes are not clipped. This comes from exact records, so show it to nobody."
+        )
+        warnings.warn(message, StudyWarning, stacklevel=3)
 
 
 def _save(folder: Path, study: Study, seed: int | None, quotes: dict[str, list[float]]) -> None:
@@ -153,7 +171,7 @@ def _deployed(study: Study, path: Path, folder: Path) -> tuple[Quotes, Path]:
         node.join()
         if not admission.validates:
             price = _sell_when_open(node, buyer)
-            return {list(study.sites)[node.number]: price} if price else {}, folder
+            return {list(study.sites)[node.number]: Appraisal(*price)} if price else {}, folder
         address = network.binding(buyer, config.listen)
         with _serving(Buyer(node, file), quotes, address) as (_, arrived), arrived:
             if not arrived.wait_for(lambda: len(quotes) >= study.quorum, rules.patience):

@@ -57,7 +57,7 @@ class Contributions:
         kept = sum(piece.numbers for piece in self.scorer.sketched(self.scorer.blank(), 0).pieces)
         return int(
             direction_shape(self.scorer.study)[0] * kept
-            + (1 + sites) * (self.scorer.footprint() + rounds)
+            + (1 + sites) * (self.scorer.footprint + rounds)
             + (self.game.numbers_per_row if self.game else 0)
         )
 

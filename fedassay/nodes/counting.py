@@ -13,7 +13,7 @@ from fedassay.valuation.neighbours import Neighbourhoods
 
 def noised_counts(site: Node, points: Neighbourhoods, noise: Noise) -> Arrays:
     """Each site adds the whole noise, since it trusts no other to add a part."""
-    sizes = block_sizes(site.party.records, site.scorer.footprint() + len(points.labels))
+    sizes = block_sizes(site.party.records, site.scorer.footprint + len(points.labels))
     blocks = site.blocks(sizes, shares=True)
     exact = sum(site.workers(points.counts, blocks), np.zeros((len(points.labels), 2)))
     return {"counts": noise.add(exact, sensitivity=math.sqrt(points.used))}

@@ -74,7 +74,7 @@ def hook_clipping(scorer: Scorer) -> tuple[Clipping, int]:
         total = parameters_to_vector(p.summed_grad for p in optimizer.params).detach()
         return total, _records_among(broken, labels)
 
-    return clipped_sum, parameter_count(scorer.study) // 4 + scorer.footprint()
+    return clipped_sum, parameter_count(scorer.study) // 4 + scorer.footprint
 
 
 def ghost_clipping(scorer: Scorer) -> tuple[Clipping, int]:
@@ -93,7 +93,7 @@ def ghost_clipping(scorer: Scorer) -> tuple[Clipping, int]:
             gradients = gradients.scaled(scorer.tensor(shares))
         return gradients.sum(), _records_among(~gradients.finite, labels)
 
-    return clipped_sum, scorer.footprint()
+    return clipped_sum, scorer.footprint
 
 
 def _records_among(rows: torch.Tensor, labels: Array) -> int:

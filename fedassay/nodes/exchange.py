@@ -136,7 +136,7 @@ def consult(site: Node, validator: Endpoint, trajectory: bytes) -> Iterator[Cons
 
 
 def _secure_blocks(node: Node, operands: Operands, *, site: str) -> list[int]:
-    numbers = max(operands.words_per_row // 2, node.scorer.footprint())
+    numbers = max(operands.words_per_row // 2, node.scorer.footprint)
     return block_sizes(node.study.sites[site].records, numbers, fixed=node.parameters)
 
 

@@ -109,7 +109,7 @@ class Node:
     def parameters(self) -> int:
         return parameter_count(self.study)
 
-    @property
+    @cached_property
     def scorer(self) -> Scorer:
         return Scorer(self.study, self.party.device or self.study.device)
 

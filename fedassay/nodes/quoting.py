@@ -22,6 +22,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -79,6 +80,8 @@ def read_model(study: Study, content: bytes, source: str) -> Array:
         raise InputError(f"{source}: is not a model.safetensors ({error}).") from None
     if fixed_digest(state, names, ties) != fixed_digest(model.state_dict(), names, ties):
         raise InputError(f"{source}: has other layers than the study's features and [model] give.")
+    if odd := [name for name in names if not state[name].is_floating_point()]:
+        raise InputError(f"{source}: has {odd[0]} as {state[odd[0]].dtype}, not as real numbers.")
     flat = torch.cat([state[name].flatten() for name in names]).float().numpy()
     if not np.isfinite(flat).all():
         raise InputError(f"{source}: has a weight that is not finite.")
@@ -99,7 +102,7 @@ def _norms(scorer: Scorer, model: Array, inputs: Array, labels: Array) -> Array:
 
 
 def _sizes(node: Node) -> list[int]:
-    return block_sizes(node.party.records, node.scorer.footprint(), fixed=node.parameters)
+    return block_sizes(node.party.records, node.scorer.footprint, fixed=node.parameters)
 
 
 def _gradient(node: Node, model: Array, clip: float) -> Array:
@@ -136,29 +139,42 @@ def sell(seller: Node, buyer: Endpoint) -> tuple[float, float] | None:
         return value, sd
 
 
+class Slope(NamedTuple):
+    """The buyer's mean gradient and its noise. What clipping `lost` is exact, and stays local."""
+
+    gradient: Array
+    sd: float
+    lost: Array
+
+
+class Appraisal(NamedTuple):
+    """`clipped` is about how far clipping moved a price. It is exact, and stays local."""
+
+    value: float
+    sd: float
+    clipped: float = 0.0
+
+
 @dataclass(frozen=True)
 class Buyer:
     node: Node
     file: bytes
 
     @cached_property
-    def prepared(self) -> tuple[Appraiser, float]:
-        """With the deviation of the noise on its gradient."""
+    def prepared(self) -> tuple[Appraiser, Slope]:
         node, study = self.node, self.node.study
         model = read_model(study, self.file, str(terms(study).model))
         own = node.records.weighted
         table = node.public_table.weighted if node.public_table else own
-        if terms(study).price:
-            gradient, sd = self._noised(model)
-        else:
-            gradient, sd = _gradient(node, model, math.inf) / node.records.units, 0.0
+        exact = _gradient(node, model, math.inf) / node.records.units
+        slope = self._noised(model, exact) if terms(study).price else Slope(exact, 0.0, 0 * exact)
         judging = table if terms(study).price else own
-        appraiser = Appraiser.of(node.scorer, model, gradient, judging, table)
+        appraiser = Appraiser.of(node.scorer, model, slope.gradient, judging, table)
         if not (np.isfinite(appraiser.steps).all() and np.isfinite(appraiser.lots.shifts).all()):
             raise InputError("The model's gradient or curvature is not finite, so it cannot quote.")
-        return appraiser, sd
+        return appraiser, slope
 
-    def _noised(self, model: Array) -> tuple[Array, float]:
+    def _noised(self, model: Array, exact: Array) -> Slope:
         node, records = self.node, self.node.records
         node.reserve(buyer_plan)
 
@@ -175,15 +191,14 @@ class Buyer:
             return noised_clip(node.unseated(blocks), noise, count=count, shares=records.shares)
 
         clip = float(released("direction_clip", choose_clip))
-        total = released(
-            "direction", lambda x: x.add(_gradient(node, model, clip), sensitivity=clip)
-        )
-        entry = buyer_plan(node.study)["direction"]
-        return total / count, entry.cost.noise_multiplier * clip / count
+        clipped = _gradient(node, model, clip)
+        total = released("direction", lambda x: x.add(clipped, sensitivity=clip))
+        multiplier = buyer_plan(node.study)["direction"].cost.noise_multiplier
+        sd = multiplier * clip / count if multiplier else 0.0
+        return Slope(total / count, sd, exact - clipped / records.units)
 
-    def serve(self, channel: Channel) -> tuple[float, float]:
-        """One seller's quote and its deviation."""
-        study, (appraiser, gradient_sd) = self.node.study, self.prepared
+    def serve(self, channel: Channel) -> Appraisal:
+        study, (appraiser, slope) = self.node.study, self.prepared
         greeting = channel.receive(np.uint8, (33,)).tobytes()
         same = greeting == bytes([_VERSION]) + bytes.fromhex(study.digest())
         channel.send(np.array(len(self.file) * same))
@@ -202,6 +217,6 @@ class Buyer:
         records = terms(study).trained_on + lot
         products = fixed_point.decode_rows(opened, lengths * length) / records
         beyond = min(length, appraiser.lots.beyond_axes(lot))  # `length` may be mostly noise.
-        quote = appraiser.quote(rows, products, beyond / records, sd / records, gradient_sd)
+        quote = appraiser.quote(rows, products, beyond / records, sd / records, slope.sd)
         channel.send(np.array(quote) if terms(study).price else np.array(True))
-        return quote
+        return Appraisal(*quote, clipped=-appraiser.shift(products, slope.lost))

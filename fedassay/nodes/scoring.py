@@ -87,7 +87,7 @@ class Scoring:
         multiplier = site_plan(site.study)["neighbours"].cost.noise_multiplier
         sd = multiplier * math.sqrt(points.used * counted.sum())
         values = partial(points.values, totals, sd, bool(counted[site.number]))
-        sizes = self._sizes(site.scorer.footprint() + 8 * len(totals))
+        sizes = self._sizes(site.scorer.footprint + 8 * len(totals))
         blocks = site.blocks(sizes, shares=True)
         scores = self._joined(list(site.workers(partial(self.features.beside, values), blocks)))
         if 2 * np.count_nonzero(totals.sum(axis=1) > 2 * math.sqrt(2) * sd) < points.used:
@@ -158,7 +158,7 @@ class Scoring:
     def against(self, features: Features, directions: Array) -> Scores:
         site = self.site
         written = 3 * directions.shape[2] * bool(features.stages)
-        sizes = self._sizes(site.scorer.footprint() * directions.shape[1] + written)
+        sizes = self._sizes(site.scorer.footprint * directions.shape[1] + written)
         blocks = site.blocks(sizes)
         return self._joined(list(site.workers(partial(features.against, directions), blocks)))
 

@@ -31,7 +31,7 @@ def _retraining(validator: Node) -> Play:
     study, scorer, blocks = validator.study, validator.scorer, []
     for name, site in study.sites.items():
         held = load_records(study, site, f"site {name}")
-        sizes = block_sizes(len(held.labels), scorer.footprint(), fixed=validator.parameters)
+        sizes = block_sizes(len(held.labels), scorer.footprint, fixed=validator.parameters)
         blocks.append(list(cut(held.inputs, held.labels, sizes, shares=held.shares)))
     work = partial(retrained, scorer, start := solo_start(study), blocks)
     models = validator.workers(work, ((mask,) for mask in coalitions_of(study).masks))

@@ -165,8 +165,6 @@ class Releases:
         count = float(self.count["count"])
 
         def compute(name: str, noise: Noise) -> Arrays:
-            if not noise.cost.noise_multiplier:  # Without noise, a clip would only add bias.
-                return {"clip": np.array(math.inf)}
             shares = self.node.records.shares
             return {
                 "clip": np.array(noised_clip(self.norms[name], noise, count=count, shares=shares))

@@ -80,7 +80,7 @@ def simulation_seconds(study: Study) -> float:
     passes += scored * rows + training.rounds * study.validator.records * (3 + len(sites) / 2)
     scorer = Scorer(study)
     weights = sum(each.numel() for each in build_model(study).parameters())
-    seconds = passes * (_ROW_SECONDS + (weights + 100 * scorer.footprint()) / _GRADIENT_RATE)
+    seconds = passes * (_ROW_SECONDS + (weights + 100 * scorer.footprint) / _GRADIENT_RATE)
     if words := _words(study):
         seconds += rows * (words / _WORD_RATE + math.prod(direction_shape(study)) / _FACTORED_RATE)
     return _START_SECONDS + _MESSAGE_SECONDS * training.rounds * len(sites) + seconds

@@ -12,8 +12,8 @@ from fedassay.secure.randomness import Stream
 from fedassay.secure.seating import seat, seats_for_sample
 
 QUANTILE_STEPS = 12
+QUANTILE_RANGE = (1e-4, 1e4)
 _GRID_BITS = 24
-_QUANTILE_RANGE = (1e-4, 1e4)
 # A private quantile far in the tail is erratic, so each clip is a multiple of a lower one. At
 # the quantile itself, clipping moved values by more than the noise that their error bars show.
 CLIP_QUANTILE = 0.85
@@ -117,7 +117,7 @@ def noised_quantile(
     `count` must be public or already noised.
     """
     q = max(0.5, min(quantile, 1 - 4 * noise.sd(quantile) / count))
-    low, high = _QUANTILE_RANGE
+    low, high = QUANTILE_RANGE
     for _ in range(noise.cost.steps):
         candidate = math.sqrt(low * high)
         votes = np.sum(((norms <= candidate) - q) * (1 if shares is None else shares))
@@ -129,6 +129,8 @@ def noised_quantile(
 
 
 def noised_clip(norms: Array, noise: Noise, *, count: float, shares: Array | None = None) -> float:
-    """A clip that leaves most patients whole."""
+    """A clip that leaves most patients whole. Without noise there is none: it would only bias."""
+    if not noise.cost.noise_multiplier:
+        return math.inf
     found = noised_quantile(norms, noise, quantile=CLIP_QUANTILE, count=count, shares=shares)
     return CLIP_MULTIPLE * found

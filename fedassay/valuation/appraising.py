@@ -37,10 +37,11 @@ def axis_count(study: Study) -> int:
 class Appraiser:
     """The buyer's side. `steps` has P times u, and then P times each of H's leading eigenvectors.
 
-    `rest` bounds P in the directions that they leave out, and is 0 if there are none.
+    Those are the `axes`. `rest` bounds P in the directions that they leave out, if there are any.
     """
 
     steps: Array
+    axes: Array
     eigenvalues: Array
     rest: float
     lots: Lots
@@ -55,7 +56,8 @@ class Appraiser:
         damping = unfitted_curvature(scorer.study)
         steps = trained.solve(np.vstack([gradient, judged.basis]), plus=damping)
         rest = (len(judged.basis) < len(model)) / damping
-        return cls(steps, judged.values, rest, Lots.like(scorer, model, training, trained, damping))
+        lots = Lots.like(scorer, model, training, trained, damping)
+        return cls(steps, judged.basis, judged.values, rest, lots)
 
     def rows(self, records: int, sd: float) -> Array:
         """What to multiply by the sum of a lot of `records`, which has noise `sd` on each entry."""
@@ -75,6 +77,10 @@ class Appraiser:
         moved = along @ along + (self.rest * beyond) ** 2
         variance = slope @ unknown @ slope + np.sum(bent * bent.T) / 2 + gradient_sd**2 * moved
         return float(gain), math.sqrt(max(0.0, variance))
+
+    def shift(self, products: Array, change: Array) -> float:
+        """How far a `change` to u would move that gain, as far as it lies along the axes."""
+        return float(self.axes @ change @ products[1:])
 
 
 def _spectrum(scorer: Scorer, model: Array, held: Held) -> Spectrum:

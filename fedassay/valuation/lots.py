@@ -89,7 +89,7 @@ class Lots:
 
 def _sum(scorer: Scorer, model: Array, held: Held) -> Array:
     """Of the gradients, clipped as a seller clips them, and then weighted."""
-    size, total = max(1, BATCH_NUMBERS // scorer.footprint()), np.zeros(len(model))
+    size, total = max(1, BATCH_NUMBERS // scorer.footprint), np.zeros(len(model))
     for start in range(0, len(held[0]), size):
         block = (each[start : start + size] for each in held)
         total += scorer.clipped_sum(model, scorer.study.training.clip, *block)

@@ -13,6 +13,7 @@ The other methods have one direction, at the final model. `transport.py` adds th
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -130,6 +131,7 @@ class Scorer:
         point = np.zeros(parameter_count(self.study), np.float32)
         return point, np.zeros((1, self.study.inputs), np.float32), np.array([BLANK])
 
+    @cached_property
     def footprint(self) -> int:
         """About how many numbers one record takes up during one pass."""
         pieces = sum(piece.numbers for piece in self.blank().pieces) + 4 * (

@@ -33,7 +33,7 @@ def curvature_of(
     scorer: Scorer, records: Held, *, more_numbers: int = 0
 ) -> Callable[[Array], Curvature]:
     """As a function of the point. A record may take up `more_numbers` than in a plain pass."""
-    network, numbers = scorer.network(), scorer.footprint()
+    network, numbers = scorer.network(), scorer.footprint
     inputs, labels, weights = map(scorer.tensor, records)
     return lambda point: in_memory(
         network,

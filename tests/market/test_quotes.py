@@ -1,3 +1,4 @@
+import re
 import runpy
 import sys
 import tomllib
@@ -22,7 +23,7 @@ from support import (
     small_study,
 )
 
-from fedassay import InputError, RefusedError, load_study, quote, simulate
+from fedassay import InputError, RefusedError, StudyWarning, load_study, quote, simulate
 from fedassay.data.records import load_records
 from fedassay.federation.in_process import run_in_process
 from fedassay.nodes import quoting
@@ -170,7 +171,10 @@ def test_deployed_nodes_quote_under_their_own_policies(study, model, tmp_path):
 def test_what_cannot_be_quoted_is_refused_before_anything_is_spent(study, model, tmp_path):
     odd = tmp_path / "odd.safetensors"
     safetensors.torch.save_file({"0.weight": torch.ones(8).to(torch.float8_e8m0fnu)}, odd)
+    weights, whole = safetensors.torch.load_file(model), tmp_path / "whole.safetensors"
+    safetensors.torch.save_file({name: x.int() for name, x in weights.items()}, whole)
     for bad, message in (
+        (asking(study, whole), "not as real numbers"),
         (study, r"no \[quote\] table"),
         (changed(asking(study, model), model={"kind": "mlp"}), "has other layers"),
         (changed(asking(study, model), quote={"sha256": "0" * 64}), "is not the model"),
@@ -222,6 +226,26 @@ def test_a_networks_price_has_an_error_bar_near_the_spread_of_its_noise(study, t
     prices = [quote(study, tmp_path / str(x), seed=x).set_index("seller") for x in range(6)]
     values, sds = np.array([x.loc["big", ["value", "value_sd"]] for x in prices], float).T
     assert values.std(ddof=1) / 3 < sds.mean() < 3 * values.std(ddof=1)
+
+
+def test_a_buyer_is_told_when_clipping_moved_its_prices(study, tmp_path):
+    training = {"rounds": 20, "epsilon": np.inf, "learning_rate": 1.0, "clip": 100}
+    study = changed(study, training=training)
+    model = run_in_process(study, tmp_path / "run", seed=0).out / "coordinator/model.safetensors"
+
+    def price(epsilon):
+        asked = changed(study, training={"clip": 3}, validation={"epsilon": epsilon})
+        asked = asking(asked, model, price=True, epsilon=np.inf)
+        return quote(asked, tmp_path / str(epsilon), seed=0).set_index("seller").value["little"]
+
+    with pytest.warns(StudyWarning, match="Clipping the buyer's gradients") as caught:
+        exact, clipped = price(np.inf), price(20.0)
+    (message,) = (str(x.message) for x in caught if "Clipping" in str(x.message))
+    shift = float(re.search(r"little by (\S+\d)", message)[1])
+    assert shift == pytest.approx(clipped - exact, rel=0.25)
+    told = "".join(x.read_text() for x in tmp_path.glob("20.0/sites/*/quotes.*"))
+    assert "little" in told
+    assert "clipp" not in told.lower()
 
 
 def test_a_lots_length_beyond_the_axes_is_that_of_its_prior():
