@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -29,6 +30,7 @@ Parts = list[RecordGradients]
 """A block's features, one for each part of the direction."""
 
 _SOLVING_PRODUCTS, _STEPS = 3e10, (10, 300)
+_WRITTEN_NUMBERS = 2e7  # Up to here, one matrix is quicker than its factors.
 
 
 @dataclass
@@ -73,6 +75,11 @@ class View:
         )
         return np.concatenate([cast(torch.Tensor, x)[:, 0].cpu().numpy() for x in products])
 
+    @cached_property
+    def _written(self) -> Array:
+        rows = [torch.hstack([part.rows() for part in parts]) for parts in self.blocks]
+        return torch.cat(rows).cpu().numpy()
+
     def solve(self, values: Array | None = None) -> Array:
         """The shortest direction that gives these values, as far as a bounded effort finds it."""
         size = len(self.blocks[0]) * self.blocks[0][0].size
@@ -86,7 +93,11 @@ class View:
             return total
 
         steps = int(np.clip(_SOLVING_PRODUCTS / (ends[-1] * size), *_STEPS))
-        system = LinearOperator((ends[-1], size), self.times, back, dtype=float)
+        system = (
+            self._written
+            if ends[-1] * size <= _WRITTEN_NUMBERS
+            else LinearOperator((ends[-1], size), self.times, back, dtype=float)
+        )
         wanted = self.values if values is None else values
         return np.asarray(lsqr(system, wanted, atol=1e-6, btol=1e-6, conlim=0, iter_lim=steps)[0])
 

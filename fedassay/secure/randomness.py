@@ -12,6 +12,7 @@ from scipy.special import ndtri
 
 KEY_BYTES = 32
 _ZEROS = memoryview(bytes(1 << 18))
+_SMALL = 1 << 13
 
 
 class Stream:
@@ -40,6 +41,8 @@ class Stream:
         guesses of the number it was added to. Each draw here is half the sum of four, the defence
         of Opacus's secure mode.
         """
+        if math.prod(shape) <= _SMALL:  # The same draws, in fewer calls and more memory.
+            return np.asarray(ndtri(self.uniform((4, *shape))).sum(axis=0) / 2)
         total = np.zeros(shape)
         for _ in range(4):
             total += ndtri(self.uniform(shape))

@@ -1,5 +1,6 @@
 import numpy as np
-from scipy.stats import kstest
+import pytest
+from scipy.stats import kstest, norm
 from support import looks_uniform
 
 from fedassay.secure.randomness import Stream, stream
@@ -23,6 +24,14 @@ def test_distributions():
     normal = stream(3).normal((200_000,))
     assert kstest(normal, "norm").pvalue > 1e-3
     assert abs(np.corrcoef(normal[1:], normal[:-1])[0, 1]) < 0.01
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 5), (8192,), (8193,)])
+def test_a_normal_draw_is_half_the_sum_of_four(shape):
+    source = stream(4)
+    expected = sum(norm.ppf(source.uniform(shape)) for _ in range(4)) / 2
+    assert stream(4).normal(shape).shape == shape
+    assert np.allclose(stream(4).normal(shape), expected, rtol=0, atol=1e-12)
 
 
 def test_only_the_same_seed_and_context_repeat():
