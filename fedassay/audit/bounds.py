@@ -15,16 +15,18 @@ from fedassay.valuation import metrics
 
 _TAIL = 0.025
 _CHOOSING = 0.2
-_THRESHOLDS = 200
+_THRESHOLDS, _LUCK = 200, 5
 _PLANTED_NOISE, _SIMULATIONS, _MOST_SIMULATED = 0.25, 20, 200_000
 
 
-def from_counts(hits: Array, false_hits: Array, trials: int, delta: float) -> Array:
+def from_counts(
+    hits: Array, false_hits: Array, trials: int, delta: float, tail: float = _TAIL
+) -> Array:
     """`hits` among `trials` with the patient, and `false_hits` among as many without."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        least = np.where(hits > 0, betaincinv(hits, trials - hits + 1, _TAIL), 0)
+        least = np.where(hits > 0, betaincinv(hits, trials - hits + 1, tail), 0)
         most = np.where(
-            false_hits < trials, betaincinv(false_hits + 1, trials - false_hits, 1 - _TAIL), 1
+            false_hits < trials, betaincinv(false_hits + 1, trials - false_hits, 1 - tail), 1
         )
     return np.asarray(np.log(np.maximum((least - delta) / most, 1)))
 
@@ -35,6 +37,8 @@ def lower_bound(absent: Array, present: Array, delta: float) -> float:
     if not (cut := int(_CHOOSING * trials)):
         return 0.0
     best, chosen = -1.0, (absent, present, 0.0)
+    # With more trials, more tests look good by a few lucky scores, so the choice is warier.
+    wary = min(_TAIL, _LUCK / cut)
     for null, other in ((absent, present), (-present, -absent)):
         ranked = np.sort(null[:cut])
         places = cut - np.unique(np.geomspace(1, cut, _THRESHOLDS).astype(int))
@@ -44,7 +48,7 @@ def lower_bound(absent: Array, present: Array, delta: float) -> float:
         thresholds = ranked[places] / 2 + np.maximum(following, ranked[places]) / 2
         hits, false_hits = (_above(x[:cut], thresholds) for x in (other, null))
         # Among tests that prove nothing yet, the most accurate is taken.
-        merit = from_counts(hits, false_hits, cut, delta) + 1e-9 * (hits - false_hits) / cut
+        merit = from_counts(hits, false_hits, cut, delta, wary) + 1e-9 * (hits - false_hits) / cut
         if merit.max() > best:
             best, chosen = merit.max(), (null, other, thresholds[merit.argmax()])
     null, other, threshold = chosen

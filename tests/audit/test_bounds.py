@@ -24,6 +24,13 @@ def test_the_bound_nears_a_tight_epsilon_and_rarely_passes_it():
     assert np.median(found) > 0.85
 
 
+def test_a_few_lucky_scores_do_not_choose_the_test():
+    generator = np.random.default_rng(0)
+    trials = (generator.normal(size=(2, 50_000)) for _ in range(60))
+    found = [bounds.lower_bound(absent, present + 0.245, 1e-5) for absent, present in trials]
+    assert min(found) > 0.25
+
+
 def test_a_sure_sign_of_absence_counts_too_and_ties_count_a_half():
     absent, present = np.tile([0.0, 1], 500), np.ones(1000)
     assert bounds.lower_bound(absent, present, 0) > 4
