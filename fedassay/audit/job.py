@@ -1,4 +1,4 @@
-"""The whole audit, as three parts that can run side by side."""
+"""The whole audit, as parts that can run side by side."""
 
 import math
 import multiprocessing
@@ -13,6 +13,7 @@ from typing import Any
 from fedassay.audit import (
     coalitions,
     costs,
+    on_clips,
     on_explanations,
     on_published,
     on_repeats,
@@ -61,14 +62,27 @@ class Audit:
             found = list(
                 on_site.attacks(copy, self._scaled(_USUAL_MODEL, parameter_count(self.study)))
             )
-            found += on_explanations.attacks(copy, self.trials)
-            return [*found, *on_repeats.attacks(copy)], {"costs": costs.sweep(copy, self._copy)}
+            skipped = []
+            try:
+                found += on_explanations.attacks(copy, self.trials)
+            except on_explanations.OutOfReachError as reason:
+                skipped.append(f"Explanations were not attacked: {reason}.")
+            found += on_repeats.attacks(copy)
+            return found, {"skipped": skipped, "costs": costs.sweep(copy, self._copy)}
 
     def against_publications(self) -> Part:
         if not self.study.valuation.publishable:
             return [], {}
-        trials = max(1, (self.trials or _USUAL_TRIALS) // 10)
-        return list(on_published.attacks(trials, self.seed)), {}
+        return list(on_published.attacks(self._one_in(20), self.seed)), {}
+
+    def against_clips(self) -> Part:
+        if not (self.study.valuation.publishable or self.study.validation.budget < math.inf):
+            return [], {}
+        return list(on_clips.attacks(self._one_in(10), self.seed)), {}
+
+    def _one_in(self, every: int) -> int:
+        """The trials of an attack that invents its patients, whatever the model's size."""
+        return max(1, (self.trials or _USUAL_TRIALS) // every)
 
     def _copy(self, study: Study) -> AbstractContextManager[Copy]:
         return copy_of(study, self.scratch, self.run_seed, self.seed)
@@ -97,7 +111,12 @@ def write_audit(
     audit = Audit(
         study, scratch, job["trials"], seed, secrets.randbits(63) if seed is None else seed
     )
-    parts = [audit.against_validator, audit.against_sites, audit.against_publications]
+    parts = [
+        audit.against_validator,
+        audit.against_sites,
+        audit.against_publications,
+        audit.against_clips,
+    ]
     findings: list[Finding] = []
     tables: dict[str, Any] = {}
     progress("Auditing", 0, len(parts))

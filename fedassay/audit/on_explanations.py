@@ -16,8 +16,7 @@ import torch
 from fedassay.arrays import Array
 from fedassay.audit.copies import Copy
 from fedassay.audit.findings import Finding, measurement
-from fedassay.audit.on_published import EPSILON
-from fedassay.audit.stand_ins import gates_for
+from fedassay.audit.stand_ins import EPSILON, gates_for
 from fedassay.errors import InputError
 from fedassay.explaining.asking import Additive, Questions
 from fedassay.explaining.forms import USUAL_CLIP, Limits, Wanted, publish
@@ -37,21 +36,28 @@ _MOST_WORK, _MOST_TARGETS = 1e10, 4e5
 _PENALTIES = (1e-3, 1e-2, 0.1, 1, 10, 100, 1e4)
 
 
+class OutOfReachError(Exception):
+    """Why this study's explanations cannot be attacked."""
+
+
 def attacks(copy: Copy, trials: int | None) -> Iterator[Finding]:
     """On the whole vector of the last class, for the validator's records."""
     study, inputs = copy.study, copy.validator.node.records.inputs
-    if unsupported(study):
-        return
+    if reason := unsupported(study):
+        raise OutOfReachError(f"`explain` does not take this study, since {reason}")
     coalitions = max(_COALITIONS, 2 * len(study.features))
     checkpoint = copy.run.trajectory.checkpoints[-1]
     affordable = min(_MOST_WORK / (coalitions * len(checkpoint)), _MOST_TARGETS / study.inputs)
     count = int(min(len(inputs), trials or math.inf, _MOST_RECORDS, affordable))
     if count < _FEWEST_RECORDS:
-        return
+        raise OutOfReachError(
+            f"that takes {_FEWEST_RECORDS} explained records, and the trials, the validation set "
+            f"and the model's size allow {count}"
+        )
     try:
         questions = Questions(study, design(len(study.features), coalitions), 0 * inputs[0])
-    except InputError:  # More features than `explain` takes.
-        return
+    except InputError:
+        raise OutOfReachError("the study has more features than `explain` takes") from None
     records = inputs[stream(0, "explained").ring((len(inputs),)).argsort()[:count]]
     values, bounds = explained(questions, _layers(study, checkpoint), records)
     limits = limits_for(values, bounds, "record")
@@ -93,7 +99,8 @@ def published(
 ) -> tuple[Array, Array]:
     """For each row, a mark on each published feature that falls with its place, and the values."""
     marks, shown = np.zeros(values.shape), np.zeros(values.shape)
-    gates = gates_for(wanted.priced, seed, f"explanation {wanted.form}")
+    request = wanted.priced
+    gates = gates_for(request.plan, request.spent_delta, seed, f"explanation {wanted.form}")
     for row, own in enumerate(values):
         made = publish(next(gates), wanted, limits, own)
         places = made["places"]

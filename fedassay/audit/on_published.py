@@ -12,21 +12,24 @@ import numpy as np
 
 from fedassay.arrays import Array
 from fedassay.audit.findings import Finding, membership
-from fedassay.audit.stand_ins import gates_for
+from fedassay.audit.stand_ins import EPSILON, gates_for
 from fedassay.nodes.publishing.forms import Publication, Table
 from fedassay.nodes.publishing.request import Request
 from fedassay.nodes.publishing.rows import Rows
 from fedassay.secure.ledger import Budget
+from fedassay.secure.selection import Choice
 
-EPSILON = 1.0
 _WITHOUT_NOISE, _CROWD = 200, 60
 _COHORTS = {"column": list("abcdefgh")}
 _BY = {"by": ("column",)}
 _READERS: dict[str, tuple[dict[str, Any], Callable[[Any], Any]]] = {
     "vector": ({"ids": ("0", "1", "2")}, lambda table: table["value"][0]),
     "histogram": ({}, lambda table: table["count"][-1]),
+    "quantiles": ({"quantiles": (0.99,)}, lambda table: table["value"][0]),
     "means": (_BY, lambda table: np.nan_to_num(table["count"][-1] * (1 + table["value"][-1]))),
     "top": (_BY, lambda table: table["cohort"] == ["h"]),
+    "top-value": (_BY, lambda table: (table["cohort"] == ["h"]) * (10 + table["total"][0])),
+    "above": ({"threshold": 0.0, **_BY}, lambda table: "note" in table),
     "ranking": ({"count": 2, **_BY}, lambda table: "h" in table["cohort"]),
 }
 
@@ -41,16 +44,24 @@ def attacks(trials: int, seed: int | None) -> Iterator[Finding]:
     )
     for form, (options, read) in _READERS.items():
         for epsilon, count in ((math.inf, min(trials, _WITHOUT_NOISE)), (EPSILON, trials)):
-            request = Request.model_validate(
-                {"form": form, "epsilon": epsilon, "clip": 1.0, **options}
-            )
+            request = _request(form, epsilon, options)
             scores = (_read(request, rows, read, count, seed) for rows in (crowd, canary))
-            yield membership(f"published_{form}", Budget(epsilon, request.spent_delta), *scores)
+            budget = Budget(epsilon, request.spent_delta)
+            yield membership(f"published_{form.replace('-', '_')}", budget, *scores)
+
+
+def _request(form: str, epsilon: float, options: dict[str, Any]) -> Request:
+    """A threshold is put where the canary decides whether there is an answer at all."""
+    request = Request.model_validate({"form": form, "epsilon": epsilon, "clip": 1.0, **options})
+    if form != "above":
+        return request
+    margin = Choice(epsilon, request.delta).margin
+    return request.model_copy(update={"threshold": margin + 0.5})
 
 
 def _read(
     request: Request, rows: Rows, read: Callable[[Table], Any], trials: int, seed: int | None
 ) -> Array:
-    gates = gates_for(request, seed, f"{request.form} {len(rows.ids)}")
+    gates = gates_for(request.plan, request.spent_delta, seed, f"{request.form} {len(rows.ids)}")
     made = (Publication(next(gates), request, rows, _COHORTS, 1, 1) for _ in range(trials))
     return np.array([read(each.table()) for each in made], float)

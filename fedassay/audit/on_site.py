@@ -1,4 +1,4 @@
-"""The coordinator or the validator tests whether a patient is in a site's data.
+"""The coordinator, the validator or a buyer tests whether a patient is in a site's data.
 
 The worst case is a site with no other record, whose sampling adds no noise of its own, and a
 coordinator that sends the same checkpoint in every round. The canary's clipped gradient is
@@ -6,10 +6,10 @@ computed by the site's own code at that checkpoint, once, and used in every step
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,9 +17,10 @@ import torch
 from fedassay.arrays import Array
 from fedassay.audit.copies import UNLIMITED, Copy, changed
 from fedassay.audit.findings import Finding, membership
-from fedassay.audit.stand_ins import StandIn, canaries, with_rows
+from fedassay.audit.stand_ins import EPSILON, StandIn, canaries, with_rows
 from fedassay.nodes.counting import noised_counts
 from fedassay.nodes.dpsgd import faster_clipping
+from fedassay.nodes.quoting import noised_gradient
 from fedassay.nodes.releases import round_cost, site_plan
 from fedassay.nodes.signed_run import train_request
 from fedassay.nodes.site import Site
@@ -27,7 +28,7 @@ from fedassay.secure.accounting import Cost, calibrate, epsilon
 from fedassay.secure.ledger import Budget
 from fedassay.secure.randomness import stream
 from fedassay.sizing import point_count
-from fedassay.study import Study
+from fedassay.study import Study, parse_study
 from fedassay.valuation.gradients import BLANK
 from fedassay.valuation.neighbours import Neighbourhoods
 
@@ -53,6 +54,10 @@ def attacks(copy: Copy, steps: int) -> Iterator[Finding]:
         yield membership("site_membership_one_update", single, *along.reshape(2, -1))
         yield membership("site_membership_checkpoints", whole, *merged.sum(axis=2))
         yield membership("site_membership_site_values", whole, *valued.sum(axis=2))
+        if study.trains_solo:
+            half = Budget(study.training.epsilon / 2, training.delta)
+            solos = (_solos(site, axes[0], count) for site in worlds)
+            yield membership("site_membership_solo", half, *solos)
         if study.valuation.by_neighbours:
             counts = min(steps // 40, _WITHOUT_NOISE) if study is off else steps // 40
             budget = UNLIMITED if study is off else Budget(study.neighbour_epsilon, training.delta)
@@ -60,6 +65,12 @@ def attacks(copy: Copy, steps: int) -> Iterator[Finding]:
                 _counts(copy, cast(StandIn, site.node), canary, max(1, counts)) for site in worlds
             )
             yield membership("site_membership_neighbours", budget, *scores)
+    if copy.study.market:
+        for spent, count in ((math.inf, min(steps, _WITHOUT_NOISE)), (EPSILON, steps // 10)):
+            asking = _asking(copy.study, spent)
+            sellers = (_node(copy, asking, canary, present) for present in (False, True))
+            quoted = (_gradients(copy, node, axes[0], max(1, count)) for node in sellers)
+            yield membership("seller_membership_gradient", Budget(*asking.cost(0)), *quoted)
 
 
 def _claims(study: Study) -> tuple[Budget, Budget]:
@@ -86,12 +97,11 @@ def _canary(copy: Copy) -> tuple[tuple[Array, Array], Array]:
     return (inputs[[best]], labels[[best]]), axes
 
 
-def _site(copy: Copy, study: Study, canary: tuple[Array, Array], present: bool) -> Site:
-    real, point = copy.sites[0], copy.run.trajectory.checkpoints[-1]
-    rows = _CANARY_ROWS if study.by_patient else 1
+def _node(copy: Copy, study: Study, canary: tuple[Array, Array], present: bool) -> StandIn:
+    real, rows = copy.sites[0], _CANARY_ROWS if study.by_patient else 1
     inputs, labels = (each.repeat(rows, axis=0) for each in canary)
     labels = labels if present else np.full_like(labels, BLANK)
-    node = StandIn.of(
+    return StandIn.of(
         real.node,
         with_rows(real.node.records, inputs, labels, np.zeros(rows, int)),
         copy.seed,
@@ -99,6 +109,10 @@ def _site(copy: Copy, study: Study, canary: tuple[Array, Array], present: bool) 
         study=study,
         party=real.node.party.model_copy(update={"records": rows, "patients": 1}),
     )
+
+
+def _site(copy: Copy, study: Study, canary: tuple[Array, Array], present: bool) -> Site:
+    node, point = _node(copy, study, canary, present), copy.run.trajectory.checkpoints[-1]
     clipped_sum, footprint = faster_clipping(node.scorer)
     known: dict[bytes, tuple[torch.Tensor, int]] = {}
 
@@ -108,7 +122,7 @@ def _site(copy: Copy, study: Study, canary: tuple[Array, Array], present: bool) 
         return known[key]
 
     vars(node)["clipping"] = remembered, footprint
-    return replace(real, node=node)
+    return replace(copy.sites[0], node=node)
 
 
 def _updates(copy: Copy, site: Site, axes: Array, runs: int) -> Array:
@@ -125,14 +139,44 @@ def _updates(copy: Copy, site: Site, axes: Array, runs: int) -> Array:
     return -found * training.sample_rate / (training.learning_rate * training.clip)
 
 
+def _solos(site: Site, axis: Array, trials: int) -> Array:
+    """How far each solo model went down the canary's gradient."""
+    return _repeated(cast(StandIn, site.node), lambda: -site.solo()["update"] @ axis, trials)
+
+
+def _asking(study: Study, spent: float) -> Study:
+    """The study as a request for quotes. The model is handed over, so no file is pinned."""
+    terms = {"sha256": "0" * 64, "trained_on": study.units, "epsilon": spent}
+    return parse_study(study.model_dump(exclude={"valuation", "market"}) | {"quote": terms})
+
+
+def _gradients(copy: Copy, seller: StandIn, axis: Array, trials: int) -> Array:
+    """The buyer is handed the seller's whole noised vector, which is the most that it can learn."""
+    model, real = copy.run.trajectory.checkpoints[-1], seller.workers
+    sums: list[Array] = []
+
+    def remembered(*task: Any) -> Iterator[Array]:
+        sums[:] = sums or real(*task)
+        return iter(sums)
+
+    vars(seller)["workers"] = remembered
+    return _repeated(seller, lambda: noised_gradient(seller, model) @ axis, trials)
+
+
 def _counts(copy: Copy, node: StandIn, canary: tuple[Array, Array], trials: int) -> Array:
     """A hostile validator sends the canary itself as every point."""
     sent = np.column_stack(canary).repeat(point_count(node.study), axis=0)
     points = Neighbourhoods.of(node.scorer, copy.run.trajectory.checkpoints[-1], sent)
     node.reserve(site_plan)
+    count = partial(noised_counts, node, points)
+    return _repeated(
+        node, lambda: node.gate.release("neighbours", b"", count)["counts"][:, 0].sum(), trials
+    )
+
+
+def _repeated(node: StandIn, score: Callable[[], Any], trials: int) -> Array:
     found = np.empty(trials)
     for trial in range(trials):
         node.forget()
-        answer = node.gate.release("neighbours", b"", partial(noised_counts, node, points))
-        found[trial] = answer["counts"][:, 0].sum()
+        found[trial] = score()
     return found

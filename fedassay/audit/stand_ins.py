@@ -14,12 +14,12 @@ import numpy as np
 from fedassay.arrays import Array, Arrays
 from fedassay.data.records import Patients, Records
 from fedassay.nodes.node import Node
-from fedassay.nodes.publishing.request import Request
 from fedassay.secure.gate import Gate
-from fedassay.secure.ledger import Budget, Ledger, Reservation
+from fedassay.secure.ledger import Budget, Ledger, Plan, Reservation
 from fedassay.secure.randomness import stream
 from fedassay.study import Study
 
+EPSILON = 1.0  # For the releases whose epsilon the study does not fix.
 _CANARY_SCALE, _CANARIES = 50, 16
 
 
@@ -56,11 +56,10 @@ def fresh_gates(run: str, seed: int | None, purpose: str) -> Iterator[Gate]:
         yield Gate(notepad, run, f"{purpose} {trial}", seed)
 
 
-def gates_for(request: Request, seed: int | None, purpose: str) -> Iterator[Gate]:
-    """`fresh_gates` in which a publication is reserved."""
-    gates = fresh_gates(request.digest().hex(), seed, purpose)
-    unlimited = Budget(math.inf, math.inf)
-    next(gates).reserve("", request.plan, delta=request.spent_delta, lifetime=unlimited)
+def gates_for(plan: Plan, delta: float, seed: int | None, purpose: str) -> Iterator[Gate]:
+    """`fresh_gates` in which the plan is reserved."""
+    gates = fresh_gates("", seed, purpose)
+    next(gates).reserve("", plan, delta=delta, lifetime=Budget(math.inf, math.inf))
     return gates
 
 

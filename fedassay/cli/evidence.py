@@ -123,6 +123,8 @@ def audit(
             )
         rows = [[x.title, *x.results, x.claimed, x.verdict] for x in attack_readings(found)]
         show_table(["Attack", "Protection off", "Protection on", "Claim", "Verdict"], rows)
+        for reason in found["skipped"]:
+            print(reason)
         print(f"{VERDICTS[found['verdict']]}\nThe report is {out / 'report.html'}.")
         if found["not_private_because"]:
             reasons = "; ".join(found["not_private_because"])

@@ -14,11 +14,13 @@ from fedassay.report.pages import write_page
 from fedassay.report.readings import spent
 from fedassay.study import Study
 
-_FEWEST_HITS = 10
+_FEWEST_HITS = 30
 _FAMILIES = {
     "validator_membership": "Patients at the validator",
     "site_membership": "Patients at a site",
+    "seller_membership": "Patients at a seller",
     "published": "Patients behind published values",
+    "clip": "Patients behind a private clip",
 }
 
 

@@ -2,21 +2,24 @@
 
 import json
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pytest
 from commands import invoke
 from support import STUDY, by_patient, changed, image_study, small_study, study_file
 
-from fedassay.audit import job, on_published, on_repeats, on_site, on_validator, start
+from fedassay.audit import job, on_clips, on_published, on_repeats, on_site, on_validator, start
 from fedassay.audit.copies import copy_of
 from fedassay.audit.findings import overall
 from fedassay.federation.progress import quiet
 from fedassay.nodes import contributions
 from fedassay.nodes.publishing import rows
+from fedassay.nodes.publishing.request import Form
 from fedassay.secure import gate
 from fedassay.secure.mechanisms import Noise
 from fedassay.secure.randomness import Stream
+from fedassay.study import parse_study
 from fedassay.valuation.pieces import RecordGradients
 
 QUICK = {"rounds": 2, "local_steps": 1, "sample_rate": 1.0, "epsilon": 1.0}
@@ -69,6 +72,7 @@ def test_the_command_reports_every_attack_off_and_on(study, tmp_path, survivors)
     assert off["coalition_dealer_validator"]["measured"]["recovered"] == 1
     assert on["coalition_without_dealer"]["measured"]["recovered"] == 0
     assert [x["who"] for x in audit["coalitions"] if not x["protected"]] == ["Dealer and validator"]
+    assert audit["skipped"] == []
     fidelities = [x["fidelity"] for x in audit["costs"]["sweep"]]
     assert fidelities[0] < 0.99 < fidelities[-1]
     page = (tmp_path / "out" / "report.html").read_text()
@@ -100,6 +104,33 @@ def test_a_quarter_of_the_noise_is_caught(copy, monkeypatch):
     for name in ("validator_membership_canary", "site_membership_updates", "published_vector"):
         assert found[name].epsilon_lower_bound > found[name].epsilon_claimed
     assert found["published_top"].verdict != "broken"
+
+
+def test_too_little_noise_on_a_clip_is_caught(monkeypatch):
+    exact, sound = on_clips.attacks(500, 0)
+    assert exact.auc == 1
+    assert sound.auc == pytest.approx(0.56, abs=0.04)
+    monkeypatch.setattr(Noise, "sd", lambda self, size: self.cost.noise_multiplier * size / 10)
+    assert protected(on_clips.attacks(500, 0))["clip_membership"].verdict == "broken"
+
+
+def test_every_published_form_is_attacked():
+    found = list(on_published.attacks(300, 0))
+    forms = {f"published_{form.replace('-', '_')}" for form in get_args(Form)}
+    assert {x.name for x in found if not x.protected and x.auc == 1} == forms
+    assert {x.name for x in found if x.protected and x.verdict != "broken"} == forms
+
+
+def test_a_market_is_attacked_by_its_solo_models_and_quotes(study, tmp_path, monkeypatch):
+    given = quick(study, training=QUICK | {"epsilon": 2.0}).model_dump(exclude={"valuation"})
+    names = "site_membership_solo", "seller_membership_gradient"
+    with copy_of(parse_study(given | {"market": {}}), tmp_path, 0, 0) as copy:
+        found = [x for x in on_site.attacks(copy, 1000) if x.name in names]
+        assert [x.auc for x in found if not x.protected] == [1, 1]
+        assert [(x.epsilon_claimed, x.auc < 0.7) for x in found if x.protected] == [(1, True)] * 2
+        monkeypatch.setattr(Noise, "sd", lambda self, size: self.cost.noise_multiplier * size / 20)
+        found = protected(on_site.attacks(copy, 1000))
+    assert [found[name].verdict for name in names] == ["broken"] * 2
 
 
 def test_skipped_clipping_is_caught(copy, monkeypatch):
@@ -158,4 +189,8 @@ def test_other_methods_and_protections_are_audited(tables, tmp_path):
     assert found["verdict"] == "inconclusive"
     assert ("site_membership_neighbours" in names) == study.valuation.by_neighbours
     assert ("published_vector" in names) == bool(study.valuation.sketch)
+    assert ("clip_membership" in names) != study.valuation.by_neighbours
+    (reason,) = found["skipped"]
+    assert "Explanations were not attacked" in reason
+    assert "Explanations were not attacked" in (tmp_path / "report.html").read_text()
     assert found["costs"]["sweep"][-1]["fidelity"] == pytest.approx(1)
