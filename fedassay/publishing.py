@@ -20,7 +20,7 @@ from fedassay.errors import InputError, RefusedError, StudyWarning
 from fedassay.federation.folders import LEDGER
 from fedassay.files import make_folder, read_json, read_study, write_csv, write_json
 from fedassay.nodes.publishing.forms import Publication
-from fedassay.nodes.publishing.request import Request, require_payable
+from fedassay.nodes.publishing.request import Request, payable
 from fedassay.nodes.publishing.rows import Rows
 from fedassay.sections import LARGEST_EPSILON
 from fedassay.secure.gate import Gate
@@ -194,7 +194,7 @@ def _request(study: Study, given: dict[str, Any]) -> Request:
         raise InputError("release: `ids` must be a list, one column or a file, not a whole table.")
     elif isinstance(ids, Iterable):
         given["ids"] = [str(each).strip() for each in ids]
-    require_payable(given["epsilon"], exact="values.csv")
+    given["epsilon"] = payable(given["epsilon"], exact="values.csv")
     request, cohorts = parse(Request, given, "release"), cohort_names(study)
     for column in (name for name in request.by if name not in cohorts):
         raise InputError(

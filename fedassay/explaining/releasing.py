@@ -16,7 +16,7 @@ from fedassay.explaining.forms import USUAL_CLIP, Limits, Wanted
 from fedassay.explaining.kept import Kept
 from fedassay.federation.folders import LEDGER
 from fedassay.files import make_folder, read_json, write_csv, write_json
-from fedassay.nodes.publishing.request import require_payable
+from fedassay.nodes.publishing.request import payable
 from fedassay.secure.gate import Gate
 from fedassay.secure.ledger import Budget, Ledger, total
 
@@ -58,7 +58,7 @@ def release_explanation(
         RefusedError: The budget or the expected noise forbids it. Nothing was spent.
     """
     kept = Kept.load(home := Path(folder))
-    require_payable(epsilon, exact="explanation.csv")
+    epsilon = payable(epsilon, exact="explanation.csv")
     wanted = parse(Wanted, {"form": form, "epsilon": epsilon, **options}, "release")
     limits, lifetime = _limits(wanted, kept), _lifetime(home, budget)
     _check(wanted, kept, limits, public_baseline)

@@ -114,6 +114,7 @@ def test_refusals_spend_nothing_and_the_ledger_outlives_an_overwrite(make_run, p
         ("vector", {"epsilon": 1}, RefusedError, "mostly noise"),
         ("vector", {"epsilon": 500, "budget": 10}, RefusedError, "past the budget"),
         ("vector", {"epsilon": math.inf}, InputError, "finite"),
+        ("vector", {"epsilon": np.float32("inf")}, InputError, "finite"),
         ("vector", {"epsilon": -1}, InputError, "must lie between"),
         ("above", {"epsilon": 500}, InputError, "needs `threshold`"),
         ("above", {"epsilon": 500, "threshold": 1.0, "clip": 1.0}, InputError, "only noise"),

@@ -112,6 +112,8 @@ def test_a_lifetime_budget_binds(site, tmp_path):
         ("means", {"by": "wrd"}, "Did you mean 'ward'"),
         ("histogram", {"by": "ward"}, "`by` does not apply"),
         ("histogram", {"epsilon": np.inf}, "must be finite"),
+        ("above", {"epsilon": np.array(np.inf), "by": "ward", "threshold": 0.1}, "must be finite"),
+        ("histogram", {"epsilon": "1"}, "must be a number"),
         ("histogram", {"epsilon": 0}, r"must lie between .*, but is 0\.$"),
         ("histogram", {"epsilon": np.nan}, "must lie between"),
         ("histogram", {"delta": 0.1}, "well below"),

@@ -6,7 +6,7 @@ import json
 import math
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from fedassay.errors import InputError
 from fedassay.sections import (
@@ -41,17 +41,23 @@ _REQUIRED = ("by", "threshold", "count", "ids")
 # patients do, and a forecast takes their means to differ by a tenth of the clip.
 _TYPICAL_VALUE, _TYPICAL_COHORT = 1 / 3, 1 / 10
 _USUAL_CLIP = 5.0  # Over all sites' patients. A wider clip adds noise and no signal.
+_NUMBER = TypeAdapter(float)
 
 
-def require_payable(epsilon: object, *, exact: str) -> None:
-    """Only an audit may switch a publication's noise off. `exact` names the file that has none."""
-    if isinstance(epsilon, float) and epsilon == math.inf:
+def payable(given: object, *, exact: str) -> float:
+    """A user's epsilon. Only an audit may switch the noise off: `exact` names the file without."""
+    try:
+        epsilon = _NUMBER.validate_python(given, strict=True)
+    except ValidationError:
+        raise InputError(f"release: `epsilon` must be a number, but is {given!r}.") from None
+    if epsilon == math.inf:
         raise InputError(f"release: `epsilon` must be finite. The exact values are in {exact}.")
-    if isinstance(epsilon, int | float) and not SMALLEST_EPSILON <= epsilon <= LARGEST_EPSILON:
+    if not SMALLEST_EPSILON <= epsilon <= LARGEST_EPSILON:
         raise InputError(
             f"release: `epsilon` must lie between {SMALLEST_EPSILON:g} and {LARGEST_EPSILON:g}, "
-            f"but is {epsilon}."
+            f"but is {epsilon:g}."
         )
+    return epsilon
 
 
 class Request(Section):
