@@ -8,7 +8,8 @@ from fedassay.audit import bounds
 from fedassay.secure.ledger import Budget
 
 BROKEN, INCONCLUSIVE, HELD = "broken", "inconclusive", "held"
-_CLAIMS = ("site_membership_neighbours", "site_membership", "validator_membership", "published")
+_OF_THE_STUDY = ("site_membership", "validator_membership")
+_CLAIMS = ("site_membership_neighbours", "site_membership_solo", *_OF_THE_STUDY, "published")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Finding:
     trials: int | None = None
     measured: dict[str, float] = field(default_factory=dict)
     roc: list[list[float]] | None = None
+
+
+def share(trials: int, enough: int) -> int:
+    """An audit's trials for an attack at a fixed epsilon, on which `enough` give a verdict."""
+    return max(trials // 20, min(trials, enough))
 
 
 def claim(budget: Budget) -> float | None:
@@ -71,7 +77,7 @@ def judged(findings: list[Finding]) -> list[Finding]:
 def overall(findings: list[Finding]) -> str:
     """An audit that tested none of the study's own claims has concluded nothing."""
     verdicts = {each.verdict for each in judged(findings)}
-    tested = any(x.verdict and x.name.startswith(_CLAIMS[:3]) for x in findings)
+    tested = any(x.verdict and x.name.startswith(_OF_THE_STUDY) for x in findings)
     if BROKEN in verdicts:
         return BROKEN
     return HELD if tested and INCONCLUSIVE not in verdicts else INCONCLUSIVE

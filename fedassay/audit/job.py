@@ -22,7 +22,7 @@ from fedassay.audit import (
     on_values,
 )
 from fedassay.audit.copies import Copy, copy_of
-from fedassay.audit.findings import Finding, judged, overall
+from fedassay.audit.findings import Finding, judged, overall, share
 from fedassay.audit.queries import line
 from fedassay.federation.progress import Progress
 from fedassay.files import write_json
@@ -73,16 +73,16 @@ class Audit:
     def against_publications(self) -> Part:
         if not self.study.valuation.publishable:
             return [], {}
-        return list(on_published.attacks(self._one_in(20), self.seed)), {}
+        return list(on_published.attacks(share(self._asked, 5000), self.seed)), {}
 
     def against_clips(self) -> Part:
         if not (self.study.valuation.publishable or self.study.validation.budget < math.inf):
             return [], {}
-        return list(on_clips.attacks(self._one_in(10), self.seed)), {}
+        return list(on_clips.attacks(share(self._asked, 16_000), self.seed)), {}
 
-    def _one_in(self, every: int) -> int:
-        """The trials of an attack that invents its patients, whatever the model's size."""
-        return max(1, (self.trials or _USUAL_TRIALS) // every)
+    @property
+    def _asked(self) -> int:
+        return self.trials or _USUAL_TRIALS
 
     def _copy(self, study: Study) -> AbstractContextManager[Copy]:
         return copy_of(study, self.scratch, self.run_seed, self.seed)
@@ -114,8 +114,8 @@ def write_audit(
     parts = [
         audit.against_validator,
         audit.against_sites,
-        audit.against_publications,
         audit.against_clips,
+        audit.against_publications,
     ]
     findings: list[Finding] = []
     tables: dict[str, Any] = {}

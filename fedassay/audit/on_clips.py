@@ -14,32 +14,41 @@ from fedassay.audit.findings import Finding, membership
 from fedassay.audit.stand_ins import EPSILON, gates_for
 from fedassay.secure.ledger import Budget, shared_plan
 from fedassay.secure.mechanisms import (
+    CLIP_MULTIPLE,
     CLIP_QUANTILE,
     QUANTILE_RANGE,
     QUANTILE_STEPS,
     Noise,
+    noised_clip,
     noised_quantile,
 )
 
-_WITHOUT_NOISE, _CROWD, _DELTA = 200, 500, 1e-5
+_WITHOUT_NOISE, _CROWD, _CANARY_ROWS, _DELTA = 200, 500, 3, 1e-5
 
 
 def attacks(trials: int, seed: int | None) -> Iterator[Finding]:
     """One choice gets the whole budget here. In a real plan it has a small share."""
-    crowd = np.where(np.arange(_CROWD + 1) <= CLIP_QUANTILE * _CROWD, 0, math.inf)
     for epsilon, count in ((math.inf, min(trials, _WITHOUT_NOISE)), (EPSILON, trials)):
         budget = Budget(epsilon, _DELTA)
-        scores = (_upturns(x, budget, count, seed) for x in (crowd, np.append(crowd, math.inf)))
+        scores = (_upturns(rows, budget, count, seed) for rows in (0, _CANARY_ROWS))
         yield membership("clip_membership", budget, *scores)
 
 
-def _upturns(norms: Array, budget: Budget, trials: int, seed: int | None) -> Array:
+def _upturns(canary_rows: int, budget: Budget, trials: int, seed: int | None) -> Array:
+    norms = np.where(np.arange(_CROWD + 1 + canary_rows) <= CLIP_QUANTILE * _CROWD, 0, math.inf)
+    shares = np.append(np.ones(_CROWD + 1), [1 / _CANARY_ROWS] * canary_rows)
+
     def choose(noise: Noise) -> Arrays:
-        found = noised_quantile(norms, noise, quantile=CLIP_QUANTILE, count=_CROWD)
+        if budget.epsilon < math.inf:
+            found = noised_clip(norms, noise, count=_CROWD, shares=shares) / CLIP_MULTIPLE
+        else:  # With no noise the product chooses no clip, so this shows what one would reveal.
+            found = noised_quantile(
+                norms, noise, quantile=CLIP_QUANTILE, count=_CROWD, shares=shares
+            )
         return {"clip": np.array(found)}
 
     plan = shared_plan({"clip": (1, QUANTILE_STEPS)}, budget.epsilon, budget.delta)
-    gates = gates_for(plan, budget.delta, seed, f"clip {len(norms)}")
+    gates = gates_for(plan, budget.delta, seed, f"clip {canary_rows}")
     clips = np.array([next(gates).release("clip", b"", choose)["clip"] for _ in range(trials)])
     low, high = QUANTILE_RANGE
     places = np.rint(np.log(clips / low) / math.log(high / low) * 2**QUANTILE_STEPS) - 1

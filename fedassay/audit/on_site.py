@@ -16,7 +16,7 @@ import torch
 
 from fedassay.arrays import Array
 from fedassay.audit.copies import UNLIMITED, Copy, changed
-from fedassay.audit.findings import Finding, membership
+from fedassay.audit.findings import Finding, membership, share
 from fedassay.audit.stand_ins import EPSILON, StandIn, canaries, with_rows
 from fedassay.nodes.counting import noised_counts
 from fedassay.nodes.dpsgd import faster_clipping
@@ -34,6 +34,7 @@ from fedassay.valuation.neighbours import Neighbourhoods
 
 _WITHOUT_NOISE = 100
 _CANARY_ROWS = 3
+_SOLOS_PER_RUN = 3  # A run is also tested by each of its updates. A solo model is seen once.
 
 
 def attacks(copy: Copy, steps: int) -> Iterator[Finding]:
@@ -56,7 +57,8 @@ def attacks(copy: Copy, steps: int) -> Iterator[Finding]:
         yield membership("site_membership_site_values", whole, *valued.sum(axis=2))
         if study.trains_solo:
             half = Budget(study.training.epsilon / 2, training.delta)
-            solos = (_solos(site, axes[0], count) for site in worlds)
+            models = count if study is off else _SOLOS_PER_RUN * count
+            solos = (_solos(site, axes[0], models) for site in worlds)
             yield membership("site_membership_solo", half, *solos)
         if study.valuation.by_neighbours:
             counts = min(steps // 40, _WITHOUT_NOISE) if study is off else steps // 40
@@ -66,10 +68,10 @@ def attacks(copy: Copy, steps: int) -> Iterator[Finding]:
             )
             yield membership("site_membership_neighbours", budget, *scores)
     if copy.study.market:
-        for spent, count in ((math.inf, min(steps, _WITHOUT_NOISE)), (EPSILON, steps // 10)):
+        for spent, count in ((math.inf, min(steps, _WITHOUT_NOISE)), (EPSILON, share(steps, 6000))):
             asking = _asking(copy.study, spent)
             sellers = (_node(copy, asking, canary, present) for present in (False, True))
-            quoted = (_gradients(copy, node, axes[0], max(1, count)) for node in sellers)
+            quoted = (_gradients(copy, node, axes[0], count) for node in sellers)
             yield membership("seller_membership_gradient", Budget(*asking.cost(0)), *quoted)
 
 
@@ -147,7 +149,8 @@ def _solos(site: Site, axis: Array, trials: int) -> Array:
 def _asking(study: Study, spent: float) -> Study:
     """The study as a request for quotes. The model is handed over, so no file is pinned."""
     terms = {"sha256": "0" * 64, "trained_on": study.units, "epsilon": spent}
-    return parse_study(study.model_dump(exclude={"valuation", "market"}) | {"quote": terms})
+    kept = study.model_dump(exclude={"validation", "valuation", "market"})
+    return parse_study(kept | {"quote": terms})
 
 
 def _gradients(copy: Copy, seller: StandIn, axis: Array, trials: int) -> Array:

@@ -87,7 +87,8 @@ def _warn_of_clipping(quotes: Quotes) -> None:
     if moved:
         message = (
             f"Clipping the buyer's gradients moved prices beyond their margins: {listing(moved)}. "
-            "Unpriced quotes are not clipped. This comes from exact records, so show it to nobody."
+            "This comes from exact records. No epsilon covers showing it, or acting on it where a "
+            "seller can see, as by changing to unpriced quotes, which leave them whole."
         )
         warnings.warn(message, StudyWarning, stacklevel=3)
 

@@ -122,14 +122,15 @@ def test_every_published_form_is_attacked():
 
 
 def test_a_market_is_attacked_by_its_solo_models_and_quotes(study, tmp_path, monkeypatch):
-    given = quick(study, training=QUICK | {"epsilon": 2.0}).model_dump(exclude={"valuation"})
+    study = quick(study, training=QUICK | {"epsilon": 2.0}, validation={"protection": "noise"})
+    given = study.model_dump(exclude={"valuation"})
     names = "site_membership_solo", "seller_membership_gradient"
     with copy_of(parse_study(given | {"market": {}}), tmp_path, 0, 0) as copy:
-        found = [x for x in on_site.attacks(copy, 1000) if x.name in names]
+        found = [x for x in on_site.attacks(copy, 400) if x.name in names]
         assert [x.auc for x in found if not x.protected] == [1, 1]
         assert [(x.epsilon_claimed, x.auc < 0.7) for x in found if x.protected] == [(1, True)] * 2
         monkeypatch.setattr(Noise, "sd", lambda self, size: self.cost.noise_multiplier * size / 20)
-        found = protected(on_site.attacks(copy, 1000))
+        found = protected(on_site.attacks(copy, 400))
     assert [found[name].verdict for name in names] == ["broken"] * 2
 
 

@@ -4,7 +4,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
 from fedassay.audit import bounds
-from fedassay.audit.findings import membership, overall
+from fedassay.audit.findings import Finding, membership, overall
 from fedassay.secure.ledger import Budget
 
 
@@ -55,3 +55,13 @@ def test_too_few_trials_are_never_a_pass(trials, epsilon, shift, verdict):
         overall([membership("site_membership", Budget(epsilon, 1e-5), absent, present + shift)])
         == verdict
     )
+
+
+@pytest.mark.parametrize(
+    ("weak", "verdict"),
+    [("checkpoints", "held"), ("solo", "inconclusive"), ("neighbours", "inconclusive")],
+)
+def test_an_attack_speaks_only_for_the_release_that_it_met(weak, verdict):
+    strong = Finding("site_membership_one_update", True, verdict="held")
+    other = Finding(f"site_membership_{weak}", True, verdict="inconclusive")
+    assert overall([strong, other]) == verdict
