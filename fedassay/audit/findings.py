@@ -8,6 +8,7 @@ from fedassay.audit import bounds
 from fedassay.secure.ledger import Budget
 
 BROKEN, INCONCLUSIVE, HELD = "broken", "inconclusive", "held"
+WITHOUT_NOISE = 200  # The most trials of each kind that an exact release needs.
 _OF_THE_STUDY = ("site_membership", "validator_membership")
 _CLAIMS = ("site_membership_neighbours", "site_membership_solo", *_OF_THE_STUDY, "published")
 

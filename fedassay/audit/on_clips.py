@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedassay.arrays import Array, Arrays
-from fedassay.audit.findings import Finding, membership
-from fedassay.audit.stand_ins import EPSILON, gates_for
+from fedassay.audit.findings import WITHOUT_NOISE, Finding, membership
+from fedassay.audit.stand_ins import CANARY_ROWS, EPSILON, gates_for
 from fedassay.secure.ledger import Budget, shared_plan
 from fedassay.secure.mechanisms import (
     CLIP_MULTIPLE,
@@ -23,20 +23,20 @@ from fedassay.secure.mechanisms import (
     noised_quantile,
 )
 
-_WITHOUT_NOISE, _CROWD, _CANARY_ROWS, _DELTA = 200, 500, 3, 1e-5
+_CROWD, _DELTA = 500, 1e-5
 
 
 def attacks(trials: int, seed: int | None) -> Iterator[Finding]:
     """One choice gets the whole budget here. In a real plan it has a small share."""
-    for epsilon, count in ((math.inf, min(trials, _WITHOUT_NOISE)), (EPSILON, trials)):
+    for epsilon, count in ((math.inf, min(trials, WITHOUT_NOISE)), (EPSILON, trials)):
         budget = Budget(epsilon, _DELTA)
-        scores = (_upturns(rows, budget, count, seed) for rows in (0, _CANARY_ROWS))
+        scores = (_upturns(rows, budget, count, seed) for rows in (0, CANARY_ROWS))
         yield membership("clip_membership", budget, *scores)
 
 
 def _upturns(canary_rows: int, budget: Budget, trials: int, seed: int | None) -> Array:
     norms = np.where(np.arange(_CROWD + 1 + canary_rows) <= CLIP_QUANTILE * _CROWD, 0, math.inf)
-    shares = np.append(np.ones(_CROWD + 1), [1 / _CANARY_ROWS] * canary_rows)
+    shares = np.append(np.ones(_CROWD + 1), [1 / CANARY_ROWS] * canary_rows)
 
     def choose(noise: Noise) -> Arrays:
         if budget.epsilon < math.inf:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedassay.arrays import Array
-from fedassay.audit.findings import Finding, membership
+from fedassay.audit.findings import WITHOUT_NOISE, Finding, membership
 from fedassay.audit.stand_ins import EPSILON, gates_for
 from fedassay.nodes.publishing.forms import Publication, Table
 from fedassay.nodes.publishing.request import Request
@@ -19,7 +19,7 @@ from fedassay.nodes.publishing.rows import Rows
 from fedassay.secure.ledger import Budget
 from fedassay.secure.selection import Choice
 
-_WITHOUT_NOISE, _CROWD = 200, 60
+_CROWD = 60
 _COHORTS = {"column": list("abcdefgh")}
 _BY = {"by": ("column",)}
 _READERS: dict[str, tuple[dict[str, Any], Callable[[Any], Any]]] = {
@@ -43,7 +43,7 @@ def attacks(trials: int, seed: int | None) -> Iterator[Finding]:
         np.full((1, _CROWD + 3), 7),
     )
     for form, (options, read) in _READERS.items():
-        for epsilon, count in ((math.inf, min(trials, _WITHOUT_NOISE)), (EPSILON, trials)):
+        for epsilon, count in ((math.inf, min(trials, WITHOUT_NOISE)), (EPSILON, trials)):
             request = _request(form, epsilon, options)
             scores = (_read(request, rows, read, count, seed) for rows in (crowd, canary))
             budget = Budget(epsilon, request.spent_delta)

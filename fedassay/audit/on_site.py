@@ -17,7 +17,7 @@ import torch
 from fedassay.arrays import Array
 from fedassay.audit.copies import UNLIMITED, Copy, changed
 from fedassay.audit.findings import Finding, membership, share
-from fedassay.audit.stand_ins import EPSILON, StandIn, canaries, with_rows
+from fedassay.audit.stand_ins import CANARY_ROWS, EPSILON, StandIn, canaries, with_rows
 from fedassay.nodes.counting import noised_counts
 from fedassay.nodes.dpsgd import faster_clipping
 from fedassay.nodes.quoting import noised_gradient
@@ -33,7 +33,6 @@ from fedassay.valuation.gradients import BLANK
 from fedassay.valuation.neighbours import Neighbourhoods
 
 _WITHOUT_NOISE = 100
-_CANARY_ROWS = 3
 _SOLOS_PER_RUN = 3  # A run is also tested by each of its updates. A solo model is seen once.
 
 
@@ -100,7 +99,7 @@ def _canary(copy: Copy) -> tuple[tuple[Array, Array], Array]:
 
 
 def _node(copy: Copy, study: Study, canary: tuple[Array, Array], present: bool) -> StandIn:
-    real, rows = copy.sites[0], _CANARY_ROWS if study.by_patient else 1
+    real, rows = copy.sites[0], CANARY_ROWS if study.by_patient else 1
     inputs, labels = (each.repeat(rows, axis=0) for each in canary)
     labels = labels if present else np.full_like(labels, BLANK)
     return StandIn.of(

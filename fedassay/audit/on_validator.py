@@ -11,14 +11,12 @@ import numpy as np
 
 from fedassay.arrays import Array, Arrays
 from fedassay.audit.copies import UNLIMITED, Copy, anew
-from fedassay.audit.findings import Finding, membership
-from fedassay.audit.stand_ins import canaries, with_rows, without
+from fedassay.audit.findings import WITHOUT_NOISE, Finding, membership
+from fedassay.audit.stand_ins import CANARY_ROWS, canaries, with_rows, without
 from fedassay.data.records import Records
 from fedassay.nodes.validator import Releases
 
-_WITHOUT_NOISE = 200
 _REPEATS = 64
-_CANARY_ROWS = 3
 
 
 def attacks(copy: Copy, trials: int) -> Iterator[Finding]:
@@ -33,7 +31,7 @@ def attacks(copy: Copy, trials: int) -> Iterator[Finding]:
         for world in (real, canary):
             vars(world)["clips"] = absent.clips
         shifts = [_shift(absent, world) for world in (canary, real)]
-        count = min(trials, _WITHOUT_NOISE) if budget is UNLIMITED else trials
+        count = min(trials, WITHOUT_NOISE) if budget is UNLIMITED else trials
         nulls = _scores(absent, shifts, count)
         name = "validator_membership"
         yield membership(f"{name}_canary", budget, nulls[0], _scores(canary, shifts[:1], count)[0])
@@ -46,7 +44,7 @@ def _with_canary(releases: Releases) -> Records:
     node, records = releases.node, releases.node.records
     inputs, labels = canaries(node.study, records)
     norms, value_norms, finite = releases.contributions.norms(inputs, labels)
-    room = min(_CANARY_ROWS, node.party.records - len(records.labels))
+    room = min(CANARY_ROWS, node.party.records - len(records.labels))
     rows = [np.nan_to_num(norms * value_norms * finite).argmax()] * (
         room if records.patients else 1
     )

@@ -20,6 +20,7 @@ from fedassay.secure.randomness import stream
 from fedassay.study import Study
 
 EPSILON = 1.0  # For the releases whose epsilon the study does not fix.
+CANARY_ROWS = 3  # More than one, so that a patient's rows must share one clip.
 _CANARY_SCALE, _CANARIES = 50, 16
 
 
