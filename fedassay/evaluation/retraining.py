@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.base import clone
 
 from fedassay.arrays import Array
 from fedassay.errors import FedassayError, InputError
@@ -19,7 +18,7 @@ from fedassay.evaluation.inputs import (
     value_matrix,
     whole,
 )
-from fedassay.games.guesses import Completed
+from fedassay.games.guesses import fitted_on
 from fedassay.games.inputs import read_records
 from fedassay.games.retraining import seeded_copy
 
@@ -125,15 +124,10 @@ def _outcome(
         raise InputError(f"`train` has {len(own.codes)} records, but {records} were expected.")
 
     def outcome(kept: Array) -> Any:
-        rows, fitted = np.flatnonzero(kept), None
-        if not len(present := np.unique(own.codes[rows])):
+        if not len(rows := np.flatnonzero(kept)):
             chance = np.full(len(points.codes), 1 / len(classes))
             return chance if accuracy else np.log(chance)
-        if len(present) > 1:
-            fitted = clone(model)
-            x = own.x.iloc[rows] if isinstance(own.x, pd.DataFrame) else own.x[rows]
-            fitted.fit(x, classes[own.codes[rows]])
-        fitted = Completed(fitted, classes, present, len(rows))
+        fitted = fitted_on(model, own, rows, classes)
         if accuracy:
             if not np.isin(predicted := np.ravel(fitted.predict(points.x)), classes).all():
                 raise ValueError("a prediction is not one of the classes")

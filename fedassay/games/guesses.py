@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
 
 from fedassay.arrays import Array
+from fedassay.games.inputs import Records
 
 
 class Completed(ClassifierMixin, BaseEstimator):
@@ -32,3 +34,13 @@ class Completed(ClassifierMixin, BaseEstimator):
         rest = 1 - unseen * (len(self.classes) - len(self.present))
         probabilities[:, self.present] = rest * known
         return probabilities
+
+
+def fitted_on(model: Any, train: Records, rows: Array, classes: Array) -> Any:
+    """A fresh fit on these rows, which answers for every class. One class needs no fit."""
+    codes, fitted = train.codes[rows], None
+    present = np.flatnonzero(np.bincount(codes))
+    if len(present) > 1:
+        x, fitted = train.x, clone(model)
+        fitted.fit(x.iloc[rows] if isinstance(x, pd.DataFrame) else x[rows], classes[codes])
+    return Completed(fitted, classes, present, len(rows)) if len(present) < len(classes) else fitted

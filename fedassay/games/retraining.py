@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import sklearn
 from sklearn.base import clone, is_regressor
 from sklearn.linear_model import LogisticRegression
@@ -14,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 from fedassay.arrays import Array
 from fedassay.errors import FedassayError, InputError
-from fedassay.games.guesses import Completed
+from fedassay.games.guesses import Completed, fitted_on
 from fedassay.games.inputs import Records
 from fedassay.text import suggestion
 from fedassay.valuation.games.core import Game
@@ -73,17 +72,8 @@ class Retraining:
             return self.fallback
 
     def _trained_on(self, rows: Array) -> Any:
-        codes, fitted = self.train.codes[rows], None
-        present = np.flatnonzero(np.bincount(codes))
-        if len(present) > 1:
-            self.fits += 1
-            x, fitted = self.train.x, clone(self.model)
-            fitted.fit(
-                x.iloc[rows] if isinstance(x, pd.DataFrame) else x[rows], self.classes[codes]
-            )
-        if len(present) < len(self.classes):
-            fitted = Completed(fitted, self.classes, present, len(rows))
-        return self._score(fitted)
+        self.fits += len(np.unique(self.train.codes[rows])) > 1
+        return self._score(fitted_on(self.model, self.train, rows, self.classes))
 
     def _chance(self) -> Any:
         """The mean score of always answering one class, with equal probabilities for all."""
