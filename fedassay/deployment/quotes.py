@@ -21,14 +21,14 @@ from fedassay.federation.loopback import federation
 from fedassay.federation.simulation import check_parties
 from fedassay.files import locked, make_folder, read_json, write_csv, write_json
 from fedassay.nodes.node import Node
-from fedassay.nodes.quoting import Appraisal, Buyer, model_file, sell, terms
+from fedassay.nodes.quoting import Buyer, Quoted, model_file, sell, terms
 from fedassay.nodes.workers import in_process
 from fedassay.report.readings import Z95
 from fedassay.secure.channel import LOOPBACK, Channel, Endpoint, listen
 from fedassay.study import Study
 from fedassay.text import listing
 
-Quotes = dict[str, Appraisal]
+Quotes = dict[str, Quoted]
 
 _RETRY_SECONDS = 2
 _log = logging.getLogger(__name__)
@@ -172,7 +172,7 @@ def _deployed(study: Study, path: Path, folder: Path) -> tuple[Quotes, Path]:
         node.join()
         if not admission.validates:
             price = _sell_when_open(node, buyer)
-            return {list(study.sites)[node.number]: Appraisal(*price)} if price else {}, folder
+            return {list(study.sites)[node.number]: Quoted(*price)} if price else {}, folder
         address = network.binding(buyer, config.listen)
         with _serving(Buyer(node, file), quotes, address) as (_, arrived), arrived:
             if not arrived.wait_for(lambda: len(quotes) >= study.quorum, rules.patience):

@@ -147,7 +147,7 @@ class Slope(NamedTuple):
     lost: Array
 
 
-class Appraisal(NamedTuple):
+class Quoted(NamedTuple):
     """`clipped` is about how far clipping moved a price. It is exact, and stays local."""
 
     value: float
@@ -197,7 +197,7 @@ class Buyer:
         sd = multiplier * clip / count if multiplier else 0.0
         return Slope(total / count, sd, exact - clipped / records.units)
 
-    def serve(self, channel: Channel) -> Appraisal:
+    def serve(self, channel: Channel) -> Quoted:
         study, (appraiser, slope) = self.node.study, self.prepared
         greeting = channel.receive(np.uint8, (33,)).tobytes()
         same = greeting == bytes([_VERSION]) + bytes.fromhex(study.digest())
@@ -219,4 +219,4 @@ class Buyer:
         beyond = min(length, appraiser.lots.beyond_axes(lot))  # `length` may be mostly noise.
         quote = appraiser.quote(rows, products, beyond / records, sd / records, slope.sd)
         channel.send(np.array(quote) if terms(study).price else np.array(True))
-        return Appraisal(*quote, clipped=-appraiser.shift(products, slope.lost))
+        return Quoted(*quote, clipped=-appraiser.shift(products, slope.lost))
