@@ -21,7 +21,7 @@ from fedassay.files import locked
 from fedassay.pins import public_key
 from fedassay.secure.identity import Identity, load_identity
 from fedassay.sizing import reply_bytes
-from fedassay.study import Study, load_study
+from fedassay.study import Study, load_study, require_training
 
 _NEARLY_FULL = 1 << 20
 _log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 def run(job: dict[str, Any], scratch: Path, progress: Progress) -> None:
     study, folder = load_study(job["study"]), Path(job["out"])
-    network.require_training(study)
+    require_training(study)
     network.require_deployable(study)
     identity = load_identity(Path(job["key"]))
     network.role_of(study, identity, [network.COORDINATOR], network.COORDINATOR)

@@ -35,11 +35,6 @@ def require_private(study: Study) -> None:
         )
 
 
-def require_training(study: Study) -> None:
-    if study.quote:
-        raise InputError("The study asks for quotes, and trains nothing. Use `fedassay quote`.")
-
-
 def require_deployable(study: Study) -> None:
     require_private(study)
     lacking = [f"a certificate for {title}" for title, x in study.certificates.items() if not x]

@@ -12,7 +12,7 @@ from fedassay.errors import FedassayError, InputError, UnreachableError
 from fedassay.federation.capacity import require_hardware
 from fedassay.federation.progress import Progress
 from fedassay.files import locked, read_json, write_json
-from fedassay.study import load_study
+from fedassay.study import load_study, require_training
 
 _log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 def run(job: dict[str, Any], scratch: Path, progress: Progress) -> None:
     config, folder = load_config(Path(job["config"])), Path(job["out"])
     admission = admit(load_study(job["study"]), config)
-    network.require_training(admission.study)
+    require_training(admission.study)
     admission.require_approved()
     study = admission.study
     require_hardware([admission.party], study.device)

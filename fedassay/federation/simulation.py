@@ -20,7 +20,7 @@ from fedassay.federation.folders import Folders
 from fedassay.federation.progress import Progress
 from fedassay.federation.supervisor import supervise
 from fedassay.files import locked, make_folder
-from fedassay.study import Study
+from fedassay.study import Study, require_training
 
 
 @contextmanager
@@ -37,8 +37,7 @@ def prepared(
         raise InputError(f"The seed must be a whole number, but is {seed!r}.")
     if study.earlier and kind != "revaluation":
         raise InputError("The study values an earlier run. On one machine, use `fedassay revalue`.")
-    if study.quote:
-        raise InputError("The study asks for quotes, and trains nothing. Use `fedassay quote`.")
+    require_training(study)
     # `without_network` checks it again, since `model_copy` can change a study without a check.
     study = (study if study.earlier else study.without_network()).with_paths(Path.absolute)
     if not (resumed := not overwrite and folders.unfinished(study, seed, kind=kind)):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedassay.documents import parse, read_toml
+from fedassay.errors import InputError
 from fedassay.pins import locate
 from fedassay.rules import Quote
 from fedassay.sections import Holding
@@ -150,6 +151,11 @@ class Study(Tables):
         unwanted: Any = {"validator": pins, "sites": {"__all__": pins}}
         unwanted |= {"coordinator": True, "dealers": True}
         return parse_study(self.model_dump(exclude=unwanted, warnings=False))
+
+
+def require_training(study: Study) -> None:
+    if study.quote:
+        raise InputError("The study asks for quotes, and trains nothing. Use `fedassay quote`.")
 
 
 def load_study(path: str | os.PathLike[str]) -> Study:
